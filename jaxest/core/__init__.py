@@ -1,0 +1,1 @@
+"""Models, data and the objective that joins them."""

@@ -1,0 +1,48 @@
+"""The scale on which a bounded number is unbounded, and Wald intervals formed on it."""
+
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri
+
+from jaxest.core.errors import check_level
+from jaxest.runtime.tracing import namespace
+
+
+def link(value: Any, lower: Any, upper: Any) -> Any:
+    """The identity, the log of the distance to a bound, or a logit."""
+    xp, below, above = namespace(), np.isfinite(lower), np.isfinite(upper)
+    logs = xp.log(xp.where(below, value - lower, 1)) - xp.log(xp.where(above, upper - value, 1))
+    return xp.where(below | above, logs, value)
+
+
+def link_slope(value: Any, lower: Any, upper: Any) -> Any:
+    """The derivative of `link`."""
+    slope = 1 / (value - lower) + 1 / (upper - value)
+    return namespace().where(np.isfinite(lower) | np.isfinite(upper), slope, 1)
+
+
+def unlink(free: Any, lower: Any, upper: Any) -> Any:
+    """The inverse of `link`."""
+    xp, below, above = namespace(), np.isfinite(lower), np.isfinite(upper)
+    between = lower + (upper - lower) / (1 + xp.exp(-free))
+    return xp.select(
+        [below & above, below, above], [between, lower + xp.exp(free), upper - xp.exp(-free)], free
+    )
+
+
+def normal_quantile(level: float) -> float:
+    """How many standard errors a two-sided interval extends."""
+    check_level(level)
+    return float(ndtri((1 + level) / 2))
+
+
+def wald_interval(
+    value: Any, se: Any, level: float, lower: Any = -np.inf, upper: Any = np.inf
+) -> Any:
+    """Limits on a last axis of length two. They respect the bounds."""
+    xp, reach = namespace(), normal_quantile(level) * se
+    with np.errstate(all="ignore"):
+        centre, width = link(value, lower, upper), reach * link_slope(value, lower, upper)
+        ends = [unlink(centre + sign * width, lower, upper) for sign in (-1, 1)]
+    return xp.stack([xp.where(se == 0, value, end) for end in ends], -1)

@@ -1,0 +1,227 @@
+"""The base class of every model, and the markers for its fields."""
+
+import dataclasses
+import inspect
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxest.core.columns import as_arrays
+from jaxest.core.constraints import Constraint, real
+from jaxest.core.errors import ModelError
+from jaxest.runtime.tracing import is_tracer
+
+
+def _as_value(value: Any, promote: bool = True) -> Any:
+    """Numbers and arrays of them as arrays; models, functions and the like as they are."""
+    if is_tracer(value) or value is None or isinstance(value, (eqx.Module, str)):
+        return value
+    if isinstance(value, numbers.Real):
+        return np.float64(value) if promote else np.asarray(value)[()]
+    if isinstance(value, (list, tuple)):
+        numeric = lambda x: isinstance(x, numbers.Real) or hasattr(x, "__array__")
+        leaves = jax.tree.leaves(value, is_leaf=lambda x: isinstance(x, eqx.Module))
+        if not (leaves and all(map(numeric, leaves))):
+            return value
+        try:
+            value = jnp.asarray(value) if any(map(is_tracer, leaves)) else np.asarray(value)
+        except ValueError:  # arrays of different shapes, such as a network's layers
+            return type(value)(_as_value(x, promote) for x in value)
+    elif not hasattr(value, "__array__"):
+        return value
+    if not isinstance(value, jax.Array):
+        value = np.asarray(value)
+        if value.dtype.kind not in "biuf":
+            return value
+    return jnp.asarray(value, float if promote or value.dtype.kind == "f" else None)
+
+
+def _as_constant(value: Any) -> Any:
+    return _as_value(value, promote=False)
+
+
+def param(
+    constraint: Constraint = real, *, shape: int | Sequence[int] = (), default: Any = None
+) -> Any:
+    """Declare a parameter. Left out at construction it is unset, and a fit finds its start.
+
+    `shape` is needed only for an unset array that the model's `start` does not fill.
+    """
+    if not isinstance(constraint, Constraint):
+        raise ModelError(
+            f"jx.param takes a constraint such as jx.positive, not {constraint!r}. "
+            "Give a starting value to the constructor, or as default=."
+        )
+    shape = (shape,) if isinstance(shape, int) else tuple(shape)
+    metadata = {"constraint": constraint, "shape": shape}
+    return eqx.field(converter=_as_value, default_factory=lambda: default, metadata=metadata)
+
+
+def const(**options: Any) -> Any:
+    """Declare constant data that is not estimated. `options` go to `dataclasses.field`."""
+    return eqx.field(converter=_as_constant, metadata={"constant": True}, **options)
+
+
+def inner(**options: Any) -> Any:
+    """Declare a nested model whose parameters keep their own names, with no prefix."""
+    return eqx.field(metadata={"unprefixed": True}, **options)
+
+
+def _is_static(annotation: Any) -> bool:
+    text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
+    return text.removesuffix(" | None") in ("int", "bool", "str")
+
+
+class Model(eqx.Module):
+    """A statistical model: an equinox module whose numeric fields are its parameters.
+
+    Define `log_prob`, or `log_likelihood` if the rows are not independent. Every other method
+    is optional, and unlocks what its docstring says.
+    """
+
+    accepts_missing: ClassVar[bool] = False  # whether NaN in the data means a missing value
+    default_restarts: ClassVar[int] = 1  # how many starts a fit tries if parameters are unset
+    positional_fields: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        inherited = getattr(cls, "__dataclass_fields__", {})
+        for name, annotation in inspect.get_annotations(cls).items():
+            if "ClassVar" in str(annotation) or "AbstractVar" in str(annotation):
+                continue
+            if name in ("accepts_missing", "default_restarts") and name in cls.__dict__:
+                del cls.__annotations__[name]  # a setting of the class, not a field
+                continue
+            field = cls.__dict__.get(name, dataclasses.MISSING)
+            if not isinstance(field, dataclasses.Field):
+                field = dataclasses.field(default=field)
+                if name in inherited:  # annotating a field again must not drop its constraint
+                    field.metadata = inherited[name].metadata
+                    if field.default is dataclasses.MISSING:
+                        field.default = inherited[name].default
+                        field.default_factory = inherited[name].default_factory
+            if not field.metadata:
+                static = _is_static(annotation)
+                field.metadata = {"static": True} if static else {"converter": _as_value}
+            if field.default.__hash__ is None:  # dataclasses refuse an array as a default
+                field.default_factory = lambda value=field.default: value
+                field.default = dataclasses.MISSING
+            if field.kw_only is dataclasses.MISSING:
+                field.kw_only = not cls.__dict__.get("positional_fields", False)
+            setattr(cls, name, field)
+
+    def defines(self, method: str) -> bool:
+        """Whether the model has its own `method`. A wrapper answers for what it wraps."""
+        return getattr(type(self), method) is not getattr(Model, method)
+
+    def _lacks(self, method: str) -> ModelError:
+        return ModelError(f"{type(self).__name__} does not define {method}.")
+
+    def log_prob(self, row: Any) -> Array:
+        """The log density of one row, a scalar."""
+        raise self._lacks("log_prob(row) or log_likelihood(data)")
+
+    def log_likelihood(self, data: Any) -> Array:
+        """The total log-likelihood. Override it if rows are dependent or have own parameters."""
+        return _total(self, as_arrays(data))
+
+    def log_likelihood_terms(self, data: Any) -> Array:
+        """One term for each step of dependent data. They give the total, and robust errors."""
+        raise self._lacks("log_likelihood_terms(data)")
+
+    def expected_stats(self, row: Any) -> Any:
+        """The E-step for one row: a pytree of statistics, which `jx.em` sums over the rows."""
+        raise self._lacks("expected_stats(row) or e_step(data)")
+
+    def e_step(self, data: Any) -> Any:
+        """The E-step for the whole dataset, in place of `expected_stats`."""
+        raise self._lacks("e_step(data)")
+
+    def block_stats(self, rows: Any, weights: Array) -> tuple[Array, Any]:
+        """The weighted sums of `log_prob` and `expected_stats` over a block of rows.
+
+        Define it only where matrix products do this faster than the rows one by one.
+        """
+        raise self._lacks("block_stats(rows, weights)")
+
+    def m_step(self, stats: Any) -> Self:
+        """The M-step: the next model, given the statistics of the E-step."""
+        raise self._lacks("m_step(stats)")
+
+    def sample(self, key: Array, row: Any = None) -> Any:
+        """Draw one row. `row` supplies covariates, and a dict that is drawn is merged into it."""
+        raise self._lacks("sample(key, row=None) or sample_data(key, design)")
+
+    def sample_data(self, key: Array, design: Any) -> Any:
+        """Draw a whole dataset of dependent rows. `design` is a dataset or a number of rows."""
+        raise self._lacks("sample_data(key, design)")
+
+    def start(self, data: Any, key: Array) -> Self:
+        """A model with starting values for the unset parameters. Each restart has its own key."""
+        return self
+
+    def in_support(self, row: Any) -> Array:
+        """Whether a row is possible under some parameters. A row that is not is a `DataError`."""
+        return jnp.array(True)
+
+    def log_cdf(self, x: Array) -> Array:
+        """log P(X <= x), for censoring and truncation."""
+        raise self._lacks("log_cdf(x)")
+
+    def log_sf(self, x: Array) -> Array:
+        """log P(X > x), for censoring and truncation."""
+        raise self._lacks("log_sf(x)")
+
+    def expected_value(self, row: Any = None) -> Array:
+        """The mean response, given the covariates in `row`. `jx.predict` uses it by default."""
+        raise self._lacks("expected_value(row=None)")
+
+    def canonical(self, like: Self | None = None) -> Self:
+        """The same distribution with its labels in a standard order, or in that of `like`."""
+        return self
+
+    def describe_collapse(self, name: str, index: tuple[int, ...], data: Any) -> str | None:
+        """A sentence on what it means that this element makes the likelihood unbounded."""
+        return None
+
+    def describe_support(self) -> str | None:
+        """What `in_support` requires, for error messages: 'a count', say."""
+        return None
+
+    def element_labels(self) -> Mapping[str, Sequence[str]]:
+        """Labels for the last axis of parameters, by name. They replace indexes in summaries."""
+        return {}
+
+    def prepare_data(self, data: Any) -> tuple[Self, Any]:
+        """Called once before a fit, untraced: the model and the data that the fit should use."""
+        return self, data
+
+    def replace(self, **fields: Any) -> Self:
+        """A copy with these fields changed."""
+        unknown = fields.keys() - self.__dataclass_fields__.keys()
+        if unknown:
+            raise ModelError(f"{type(self).__name__} has no field {min(unknown)!r}.")
+        copy = object.__new__(type(self))
+        for name, field in self.__dataclass_fields__.items():
+            if name in fields:
+                convert = field.metadata.get("converter", lambda value: value)
+                object.__setattr__(copy, name, convert(fields[name]))
+            elif name in self.__dict__:
+                object.__setattr__(copy, name, self.__dict__[name])
+        return copy
+
+
+def total_log_likelihood(model: Model, data: Any) -> Array:
+    """The default `log_likelihood`: the sum of the model's terms, or of its rows."""
+    if model.defines("log_likelihood_terms"):
+        return jnp.sum(model.log_likelihood_terms(data))
+    return jnp.sum(jax.vmap(model.log_prob)(data))
+
+
+_total = eqx.filter_jit(total_log_likelihood)

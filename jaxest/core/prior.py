@@ -1,0 +1,93 @@
+"""Priors as terms of the objective."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxest.core.errors import DataError
+from jaxest.core.layout import Layout, Params, params_of
+from jaxest.core.model import Model
+from jaxest.runtime.tracing import is_array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Opaque:
+    """An object that JAX cannot see into. It may have changed, so it never equals a cached one."""
+
+    value: Any
+
+
+class PriorTerm(eqx.Module):
+    """The log density of one entry of a prior, at the elements that it names."""
+
+    numbers: list[Any]
+    structure: Any = eqx.field(static=True)
+    others: tuple[Any, ...] = eqx.field(static=True)
+    key: Any = eqx.field(static=True)
+    layout: Layout = eqx.field(static=True)
+
+    @property
+    def distribution(self) -> Any:
+        leaves = [
+            o.value if isinstance(o, _Opaque) else o if n is None else n
+            for n, o in zip(self.numbers, self.others, strict=True)
+        ]
+        return jax.tree.unflatten(self.structure, leaves)
+
+    @property
+    def positions(self) -> list[np.ndarray]:
+        names = self.key if isinstance(self.key, tuple) else (self.key,)
+        return [self.layout.locate(name, "prior") for name in names]
+
+    def quantity(self, params: Params) -> Any:
+        """What the distribution describes: an array, or a tuple of them for a joint prior."""
+        names = self.key if isinstance(self.key, tuple) else (self.key,)
+        parts = [
+            params[name] if name in params else self.layout.ravel(params)[position]
+            for name, position in zip(names, self.positions, strict=True)
+        ]
+        if not isinstance(self.key, tuple):
+            return parts[0]
+        scalars = all(jnp.ndim(part) == 0 for part in parts)
+        return jnp.stack(parts) if scalars else tuple(parts)
+
+    def __call__(self, params: Params, model: Any) -> Array:
+        return jnp.sum(self.distribution.log_prob(self.quantity(params)))
+
+
+def as_penalties(prior: Mapping[Any, Any] | None, layout: Layout) -> tuple[PriorTerm, ...]:
+    """A term for each entry of `prior`."""
+    if prior is None:
+        return ()
+    if not isinstance(prior, Mapping):
+        raise DataError("prior maps names to distributions, as in {'rate': jx.Gamma(2, 1)}.")
+    terms, covered = [], np.zeros(layout.size, int)
+    for key, distribution in prior.items():
+        if not hasattr(distribution, "log_prob"):
+            raise DataError(f"The prior for {key} has no log_prob method.")
+        if isinstance(distribution, Model):
+            unset = [name for name, value in params_of(distribution).items() if value is None]
+            if unset:
+                raise DataError(f"The prior for {key} needs a value for its {unset[0]}.")
+        leaves, structure = jax.tree.flatten(distribution)
+        leaves = [np.float64(x) if type(x) is float else x for x in leaves]
+        keep = lambda x: x if isinstance(x, (int, str)) else _Opaque(x)
+        term = PriorTerm(
+            [x if is_array(x) else None for x in leaves],
+            structure,
+            tuple(None if is_array(x) else keep(x) for x in leaves),
+            key,
+            layout,
+        )
+        for position in term.positions:
+            covered[position] += 1
+        terms.append(term)
+    if (covered > 1).any():
+        raise DataError(f"{layout.names[int(np.argmax(covered))]} has more than one prior.")
+    return tuple(terms)

@@ -1,0 +1,207 @@
+"""The one objective: a model's log-likelihood on a dataset, plus an optional log prior."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxest.core.form import Form, is_missing, log_density
+from jaxest.core.layout import Layout, Params
+from jaxest.numerics.hazards import indexes_fit, with_finite_derivatives
+from jaxest.runtime.lanes import Load
+from jaxest.solvers.derivatives import Local, expand
+
+_BLOCK_WORK = 1 << 17  # numbers in a block of rows, so that its intermediates stay in cache
+_LANE_ROWS = 4096  # rows in a group of lanes, which is enough to hide the cost of each operation
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A model and one dataset.
+
+    A row model's columns may be padded: only the first `length` rows count. Padding and rows of
+    weight zero hold copies of a valid row. Each of `penalties` adds a function of the parameters
+    and the model. A `careful` problem has finite derivatives at singular points, at some cost.
+    """
+
+    values: Array
+    constants: tuple[Array, ...]
+    columns: tuple[Array, ...]
+    weights: Array | None
+    length: Array | None
+    penalties: tuple[Callable[[Params, Any], Array], ...]
+    form: Form = dataclasses.field(metadata={"static": True})
+    careful: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    def replace(self, **changes: Any) -> "Problem":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def layout(self) -> Layout:
+        return self.form.layout
+
+    @property
+    def rows(self) -> int:
+        """The number of rows stored, padding included."""
+        if self.form.rowwise:
+            return self.columns[0].shape[-1 - len(self.form.leaves[self.form.used[0]].shape)]
+        shapes = [self.form.leaves[k].shape for k in self.form.used]
+        return max((shape[0] for shape in shapes if shape), default=1)
+
+    @property
+    def block(self) -> int:
+        """The number of rows that are evaluated together."""
+        most = min(max(_BLOCK_WORK // self.form.row_work, 64), 8192)
+        return -(-self.rows // -(-self.rows // most))
+
+    def load(self) -> Load:
+        work = self.form.row_work * (self.rows if self.form.rowwise else 1)
+        work += self.layout.free_size**2
+        lanes = 32 if self.form.sequential else min(_LANE_ROWS // self.rows, 32)
+        return Load(work, 1 << max(min(lanes, 4 * _BLOCK_WORK // work), 1).bit_length() - 1)
+
+    def params(self, free: Array) -> Params:
+        return self.layout.constrain(free, self.values)
+
+    def model(self, params: Params) -> Any:
+        return self.layout.build(params, self.constants)
+
+    def data(self) -> Any:
+        """The dataset, padding included, as the model's methods take it."""
+        return self.form.assemble(self.columns, (self.rows,) if self.form.rowwise else ())
+
+    def row_weights(self) -> Array:
+        """The weight of each stored row."""
+        weights = jnp.ones(self.rows) if self.weights is None else self.weights
+        if self.length is None:
+            return weights
+        return jnp.where(jnp.arange(self.rows) < self.length, weights, 0)
+
+    def nobs(self) -> Array:
+        return jnp.sum(self.row_weights())
+
+    def density(self, params: Params, columns: tuple[Array, ...]) -> Array:
+        """The log density of one row of `columns`, or of them all for a whole-data model."""
+
+        def plain(params: Params, columns: tuple[Array, ...]) -> Array:
+            return log_density(self.model(params), self.form.assemble(columns), self.form.rowwise)
+
+        return (with_finite_derivatives(plain) if self.careful else plain)(params, columns)
+
+    def terms(self, params: Params) -> Array:
+        """The unweighted log density of each stored row, or the model's own terms."""
+        if self.form.rowwise:
+            return jax.vmap(self.density, (None, 0))(params, self.columns)
+        model = self.model(params)
+        if model.defines("log_likelihood_terms"):
+            return jnp.ravel(model.log_likelihood_terms(self.data()))
+        return self.density(params, self.columns)[None]
+
+    def total(self, fn: Callable[..., Any], stride: Array | None = None) -> Any:
+        """The sum over blocks of rows of `fn(columns, weights)`; weights of None are all one.
+
+        With a `stride`, only every so many blocks are read, and the sum is scaled up to match.
+        """
+        if not self.form.rowwise:
+            return fn(self.columns, None)
+        rows, size = self.rows, self.block
+        if size == rows:
+            plain = self.weights is None and self.length is None
+            return fn(self.columns, None if plain else self.row_weights())
+        length = rows if self.length is None else self.length
+
+        @jax.jit
+        def part(number: Array) -> Any:
+            # The last block is moved back to fit, and the rows it repeats get no weight.
+            first = jnp.minimum(number * size, rows - size)
+            cut = lambda x: lax.dynamic_slice_in_dim(x, first, size)
+            index = first + jnp.arange(size)
+            weights = 1.0 if self.weights is None else cut(self.weights)
+            weights = jnp.where((number * size <= index) & (index < length), weights, 0)
+            return fn(tuple(map(cut, self.columns)), weights)
+
+        zero = jnp.zeros((), int)
+        zeros = jax.tree.map(jnp.zeros_like, part.eval_shape(zero))
+        add = lambda number, sums: jax.tree.map(jnp.add, sums, part(number))
+        if stride is None:
+            return lax.scan(lambda s, k: (add(k, s), None), zeros, jnp.arange(-(-rows // size)))[0]
+        count = -(-length // (size * stride))
+        sums = lax.fori_loop(zero, count, lambda k, s: add(k * stride, s), zeros)
+        return jax.tree.map(lambda s: s * stride, sums)
+
+    def block_loglik(self, params: Params, columns: tuple[Array, ...], weights: Any) -> Array:
+        if not self.form.rowwise:
+            return self.density(params, columns)
+        return weighted_sum(jax.vmap(self.density, (None, 0))(params, columns), weights)
+
+    def loglik(self, params: Params) -> Array:
+        return self.total(functools.partial(self.block_loglik, params))
+
+    def penalty(self, params: Params) -> Array:
+        return sum((term(params, self.model(params)) for term in self.penalties), jnp.zeros(()))
+
+    def objective(self, params: Params) -> Array:
+        return self.loglik(params) + self.penalty(params)
+
+    def expand(
+        self,
+        point: Array,
+        basis: Array,
+        chart: Callable[[Array], Params] | None = None,
+        stride: Array | None = None,
+    ) -> Local:
+        """The objective's quadratic model along `basis`, by default in free coordinates."""
+        chart = chart or self.params
+        about = lambda fn: expand(lambda u: fn(chart(u)), point, basis, self.form.mode)
+        local = self.total(lambda *block: about(lambda p: self.block_loglik(p, *block)), stride)
+        return jax.tree.map(jnp.add, local, about(self.penalty)) if self.penalties else local
+
+    def value_and_grad(self, point: Array) -> tuple[Array, Array]:
+        """The objective and its gradient in free coordinates."""
+        if self.form.sequential and self.form.mode == "forward":  # a while loop has no transpose
+            derive = lambda fn: (fn(point), jax.jacfwd(fn)(point))
+        else:
+            derive = lambda fn: jax.value_and_grad(fn)(point)
+        sums = self.total(
+            lambda *block: derive(lambda u: self.block_loglik(self.params(u), *block))
+        )
+        return jax.tree.map(jnp.add, sums, derive(lambda u: self.penalty(self.params(u))))
+
+    def row_faults(self, params: Params, columns: tuple[Array, ...]) -> dict[str, Array]:
+        """For each kind of bad data, which of these rows have it."""
+        model, form, faults = self.model(params), self.form, {}
+        rowwise = jax.vmap if form.rowwise else lambda fn: lambda c: fn(c)[None]
+        if not form.accepts_missing:
+            missing = lambda c: functools.reduce(jnp.logical_or, (is_missing(x).any() for x in c))
+            faults["missing"] = rowwise(missing)(columns)
+        if model.defines("in_support"):
+            outside = lambda c: ~jnp.all(model.in_support(form.assemble(c)))
+            faults["support"] = jax.vmap(outside)(columns)
+        if any(np.issubdtype(column.dtype, np.integer) for column in columns):
+            plain = self.replace(careful=False).density
+            faults["index"] = rowwise(lambda c: ~indexes_fit(plain)(params, c))(columns)
+        return faults
+
+    def data_are_valid(self, params: Params) -> Array:
+        """Whether the data and weights pass every check."""
+        count = lambda columns, _: sum(
+            (jnp.sum(rows) for rows in self.row_faults(params, columns).values()),
+            jnp.zeros((), int),
+        )
+        valid = self.total(count) == 0
+        if self.weights is not None:
+            valid &= (self.weights >= 0).all() & jnp.isfinite(self.weights).all()
+        return valid & (self.nobs() > 0)
+
+
+def weighted_sum(terms: Array, weights: Array | None) -> Array:
+    """The sum over the first axis."""
+    if weights is None:
+        return jnp.sum(terms, 0, dtype=float)
+    return jnp.sum(terms * weights.reshape(-1, *[1] * (terms.ndim - 1)), 0)

@@ -1,0 +1,1 @@
+"""Maximum likelihood, EM and the verdict on their results."""

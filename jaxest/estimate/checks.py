@@ -1,0 +1,132 @@
+"""Second-order conditions in a model's own parameters."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxest.core.errors import DataError
+from jaxest.core.faults import describe_data
+from jaxest.core.intake import take_in
+from jaxest.core.problem import Problem
+from jaxest.core.tables import Page, Result, tidy
+from jaxest.estimate.solution import DENSE_LIMIT
+from jaxest.runtime.batch import Batch
+from jaxest.runtime.tracing import namespace, tracing
+from jaxest.solvers.derivatives import Local
+from jaxest.solvers.linalg import cholesky_pair, dot, norm
+
+_NEAR = 1e-4  # how many standard errors from a peak still count as at it
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Checks(Result):
+    """The objective's derivatives in the free natural coordinates, which `names` labels."""
+
+    gradient: Any
+    hessian: Any
+    is_maximum: Any
+    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+
+    @property
+    def determinant(self) -> Any:
+        with np.errstate(all="ignore"):
+            return namespace().linalg.det(self.hessian)
+
+    @property
+    def eigenvalues(self) -> Any:
+        """Those of the Hessian, in ascending order."""
+        xp = namespace()
+        finite = xp.isfinite(self.hessian).all((-1, -2))[..., None]
+        return xp.where(
+            finite, xp.linalg.eigvalsh(xp.where(finite[..., None], self.hessian, 0)), np.nan
+        )
+
+    def _page(self) -> Page:
+        curvature = np.diagonal(self.hessian, axis1=-2, axis2=-1)
+        table = tidy(self.names, gradient=self.gradient, second_derivative=curvature)
+        if np.ndim(self.is_maximum):
+            return Page("Second-order checks", table, [f"{np.sum(self.is_maximum)} are maxima."])
+        values = np.array2string(np.asarray(self.eigenvalues), precision=4, threshold=12)
+        verdict = "is" if self.is_maximum else "is not"
+        notes = [
+            f"The Hessian has determinant {self.determinant:.6g} and eigenvalues {values}.",
+            f"This point {verdict} a regular local maximum.",
+        ]
+        return Page("Second-order checks", table, notes)
+
+
+def refuse_dense(size: int) -> None:
+    """Refuse at once what would need a Hessian too large for memory."""
+    if size > DENSE_LIMIT:
+        raise ValueError(
+            f"A dense Hessian for {size:,} parameters is too large for memory; the limit is "
+            f"{DENSE_LIMIT:,}. Fix some parameters, or use only the estimates and the status."
+        )
+
+
+def _derivatives(problem: Problem, values: Array, _: None) -> tuple[Array, ...]:
+    layout = problem.layout
+    along = lambda point, basis: problem.expand(point, basis, lambda v: layout.natural(v, values))
+    directions = jnp.asarray(layout.directions)
+    local = along(values, directions)
+    # The test that the solver applies: after a Newton step and a tiny push, in whitened
+    # coordinates, there must be no gradient to speak of and the same curvature.
+    scale = jnp.sqrt(jnp.abs(local.curvature.diagonal()))
+    ridge = 1e-14 * jnp.diag(scale**2)
+
+    def whiten(state: tuple[Array, Array, Local], shift: Array) -> tuple[Any, tuple[Array, Array]]:
+        point, basis, local = state
+        inverse = cholesky_pair(local.curvature + (1 - shift) * ridge)[1]
+        step, basis = dot(inverse.T, local.gradient), dot(basis, inverse)
+        point = point + shift * dot(basis, step + 1e-7)
+        local = along(point, basis)
+        return (point, basis, local), (norm(step), norm(local.curvature - jnp.eye(len(step))))
+
+    _, (distance, drift) = jax.lax.scan(whiten, (values, directions, local), jnp.array([0.0, 1.0]))
+    peak = (distance[1] < _NEAR) & (drift[1] < 0.1) & jnp.isfinite(local.value)
+    return local.gradient, -local.curvature, peak, problem.data_are_valid(layout.unravel(values))
+
+
+def checks_at(batch: Batch[Problem], values: Any) -> tuple[Checks, Any]:
+    """The checks at `values`, which has a row per dataset if batched; and if the data are valid."""
+    layout = batch.groups[0].layout
+    refuse_dense(layout.free_size)
+    stacked = values if values.ndim > 1 else values[None]
+    members = np.arange(len(stacked))
+    *found, valid = batch.map(_derivatives, members, stacked)
+    if not tracing() and not np.isfinite(found[1][valid]).all():
+        careful = batch.transform(lambda problem: problem.replace(careful=True))
+        *found, valid = careful.map(_derivatives, members, stacked)
+    gradient, hessian, peak = (x if values.ndim > 1 else x[0] for x in found)
+    peak = peak & (valid if values.ndim > 1 else valid[0])
+    return Checks(gradient, hessian, peak, layout.free_names), valid
+
+
+def check(
+    model: Any,
+    data: Any,
+    *,
+    weights: Any = None,
+    fixed: Sequence[Any] | None = None,
+    prior: Any = None,
+    missing: str = "error",
+    batched: bool | Sequence[str] = False,
+) -> Checks:
+    """The gradient and Hessian at the model's values, and whether they make a local maximum."""
+    batch, size, _ = take_in(
+        model, data, weights=weights, fixed=fixed, prior=prior, missing=missing, batched=batched
+    )
+    layout = batch.groups[0].layout
+    if layout.unset:
+        raise DataError(f"check needs a value for every parameter, and {layout.unset[0]} is unset.")
+    values = batch.collect(lambda problem: problem.values, 1, size)
+    checks, valid = checks_at(batch, values)
+    if size is None and not tracing() and not valid[0]:
+        raise DataError(describe_data(batch.groups[0]))
+    return checks

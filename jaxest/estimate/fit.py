@@ -1,0 +1,301 @@
+"""The result of a fit: plain data, and views of it."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxest.core.layout import Layout
+from jaxest.core.links import wald_interval
+from jaxest.core.problem import Problem
+from jaxest.core.tables import Page, Result, tidy
+from jaxest.estimate.checks import Checks, checks_at, refuse_dense
+from jaxest.estimate.climb import factorise
+from jaxest.estimate.messages import describe
+from jaxest.estimate.restarts import Restarts
+from jaxest.estimate.solution import STATUS_OF, Mark, Reason, Solution, Status, among
+from jaxest.runtime.batch import Batch
+from jaxest.runtime.tracing import is_tracer, namespace, tracing
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Source:
+    """The data as the caller gave them, for columns that the likelihood does not read."""
+
+    data: Any
+
+
+def _static(default: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Fit(Result):
+    """Estimates, their errors and the verdict. In a batch, each has a leading axis."""
+
+    problems: Batch[Problem]
+    solution: Solution
+    attempts: Solution | None = None
+    history: Any = None
+    method: str = _static("maximum likelihood")
+    errors: str = _static("the observed information")
+    source: Source | None = _static(None)
+
+    @property
+    def layout(self) -> Layout:
+        return self.problems.groups[0].layout
+
+    @property
+    def batched(self) -> bool:
+        return self.solution.reason.ndim > 0
+
+    @property
+    def model(self) -> Any:
+        """The fitted model. On a boundary it stops just short, so that it can be evaluated."""
+        size = len(self) if self.batched else None
+        constants = [
+            self.problems.collect(lambda problem, k=k: problem.constants[k], rank, size)
+            for k, rank in enumerate(self.layout.constant_ranks)
+        ]
+        model = self.layout.build(self.layout.unravel(self.solution.values), constants)
+        # JAX arrays, unlike NumPy's, can be indexed by a traced row.
+        return jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, model)
+
+    @property
+    def flat_params(self) -> Any:
+        """Every element of every parameter, in the order of `layout.names`."""
+        xp, (lower, upper) = namespace(), self.layout.bounds
+        marks, values = self.solution.marks, self.solution.values
+        values = xp.where(
+            marks == Mark.AT_LOWER, lower, xp.where(marks == Mark.AT_UPPER, upper, values)
+        )
+        return xp.where((self.solution.reason == Reason.BAD_DATA)[..., None], np.nan, values)
+
+    @functools.cached_property
+    def _dense(self) -> Solution:
+        refuse_dense(self.layout.free_size)
+        return self.map(factorise)
+
+    @property
+    def dense(self) -> Solution:
+        """The solution with its covariance, which a large fit forms on first use."""
+        return self._dense if self.solution.factor is None else self.solution
+
+    def map(self, kernel: Any, shared: Any = None, each: Any = None) -> Any:
+        """`kernel(problem, solution, shared)` for each dataset; or with `each` for the solution."""
+        each = self.solution if each is None else each
+        if self.batched:
+            return self.problems.map(kernel, np.arange(len(self)), each, shared, None)
+        stacked = jax.tree.map(lambda x: namespace().asarray(x)[None], each)
+        return jax.tree.map(
+            lambda x: x[0], self.problems.map(kernel, np.arange(1), stacked, shared)
+        )
+
+    @property
+    def flat_se(self) -> Any:
+        xp, held = namespace(), self.layout.held
+        with np.errstate(all="ignore"):
+            se = xp.sqrt(xp.where(held, 1, xp.sum(self.dense.factor**2, -1)))
+        return xp.where(held, 0, xp.where(self.solution.marks == Mark.REGULAR, se, np.nan))
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The estimates by name. One on a boundary is exactly at its limit."""
+        return self.layout.unravel(self.flat_params)
+
+    @property
+    def se(self) -> dict[str, Any]:
+        """Standard errors by name: NaN where none is valid, and zero for a fixed parameter."""
+        return self.layout.unravel(self.flat_se)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The free natural coordinates, which label `cov` and `checks`."""
+        return self.layout.free_names
+
+    @property
+    def cov(self) -> Any:
+        xp, free = namespace(), self.layout.independent
+        valid = (self.solution.marks == Mark.REGULAR)[..., free, None]
+        factor = xp.where(valid, self.dense.factor[..., free, :], np.nan)
+        return factor @ xp.swapaxes(factor, -1, -2)
+
+    @property
+    def loglik(self) -> Any:
+        return self.solution.loglik
+
+    @property
+    def nobs(self) -> Any:
+        """The number of rows, or the sum of their weights."""
+        nobs = self.solution.nobs
+        return nobs if is_tracer(nobs) or (nobs % 1).any() else nobs.astype(int)
+
+    @property
+    def aic(self) -> Any:
+        return 2 * self.layout.free_size - 2 * self.loglik
+
+    @property
+    def bic(self) -> Any:
+        return namespace().log(self.solution.nobs) * self.layout.free_size - 2 * self.loglik
+
+    @property
+    def iterations(self) -> Any:
+        return self.solution.iterations
+
+    @property
+    def status(self) -> Any:
+        """A `Status`, or an integer array of them in a batch or under a trace."""
+        status = namespace().asarray(STATUS_OF)[self.solution.reason]
+        return status if self.batched or is_tracer(status) else Status(int(status))
+
+    @property
+    def converged(self) -> Any:
+        converged = among(self.solution.reason, Reason.PEAK, Reason.LIMIT)
+        return converged if self.batched or is_tracer(converged) else bool(converged)
+
+    @property
+    def message(self) -> Any:
+        """The verdict in words. In a batch, a sequence of them, each rendered on demand."""
+        if self.batched:
+            return _Messages(self)
+        return self._message
+
+    @functools.cached_property
+    def _message(self) -> str:
+        return describe(self.problems.groups[0], jax.tree.map(np.asarray, self.solution))
+
+    @property
+    def checks(self) -> Checks:
+        """The gradient and Hessian at the estimate, in the model's own parameters."""
+        checks = checks_at(self.problems, self.solution.values)[0]
+        return dataclasses.replace(checks, is_maximum=self.solution.reason == Reason.PEAK)
+
+    @property
+    def trace(self) -> Any:
+        """The objective at the start and after each step of EM; padded with NaN in a batch."""
+        if self.history is None:
+            raise AttributeError("Only jx.em keeps a trace, and for a batch only with trace=True.")
+        if tracing() or self.batched:
+            return self.history
+        return self.history[: max(int(np.isfinite(self.history).sum()), 1)]
+
+    @property
+    def restarts(self) -> Restarts:
+        """Where each start ended."""
+        attempts = self.attempts
+        if attempts is None:
+            axis = self.solution.reason.ndim
+            attempts = jax.tree.map(lambda x: namespace().expand_dims(x, axis), self.solution)
+        return Restarts(attempts, self.solution.objective, self.layout)
+
+    def conf_int(self, *, level: float = 0.95) -> dict[str, Any]:
+        """Wald intervals by name, formed on the scale on which each element is unbounded."""
+        return self.layout.unravel_pairs(self.flat_conf_int(level))
+
+    def flat_conf_int(self, level: float) -> Any:
+        return wald_interval(self.flat_params, self.flat_se, level, *self.layout.bounds)
+
+    def __len__(self) -> int:
+        if not self.batched:
+            raise TypeError("This is a single fit. Only a batch has a length and members.")
+        return len(self.solution.reason)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: int) -> "Fit":
+        index = range(len(self))[int(index)]
+        solution, attempts, history = jax.tree.map(
+            lambda x: x[index], (self.solution, self.attempts, self.history)
+        )
+        return Fit(
+            self.problems.member(index), solution, attempts, history, self.method, self.errors
+        )
+
+    def __iter__(self) -> Iterator["Fit"]:
+        return (self[index] for index in range(len(self)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def __repr__(self) -> str:
+        if is_tracer(self.solution.reason):
+            return f"Fit({self.layout.title}, traced)"
+        return self.summary()
+
+    def status_counts(self) -> dict[str, int]:
+        """How many fits have each status."""
+        counts = np.bincount(np.ravel(self.status), minlength=len(Status))
+        return {status.name: int(counts[status]) for status in reversed(Status) if counts[status]}
+
+    def _columns(self) -> Mapping[str, Sequence[Any]]:
+        limits = self.flat_conf_int(0.95)
+        table = tidy(
+            self.layout.names,
+            estimate=self.flat_params,
+            se=self.flat_se,
+            lower=limits[..., 0],
+            upper=limits[..., 1],
+        )
+        if self.batched:
+            words = np.array([status.name for status in Status], object)[np.asarray(self.status)]
+            table["status"] = np.repeat(words, self.layout.size)
+        return table
+
+    def _page(self) -> Page:
+        title = f"{self.layout.title} by {self.method}"
+        if self.batched:
+            return self._batch_page(title)
+        if self.solution.factor is None:  # a summary must not cost a dense Hessian
+            table = tidy(self.layout.names, estimate=self.flat_params)
+            errors = "Standard errors are formed on first use of .se."
+        else:
+            table = dict(self._columns())
+            table["se"] = np.where(self.layout.held, "fixed", table["se"].astype(object))
+            table["95% lower"], table["95% upper"] = table.pop("lower"), table.pop("upper")
+            errors = f"Standard errors from {self.errors}."
+        notes = [
+            f"Log-likelihood {self.loglik:.8g}, AIC {self.aic:.8g}, BIC {self.bic:.8g}; "
+            f"{self.nobs:,} observations, {self.iterations} iterations.",
+            errors,
+        ]
+        if self.attempts is not None:
+            notes.append(self.restarts.sentence())
+        return Page(title, table, [*notes, f"{self.status.name}. {self.message}"])
+
+    def _batch_page(self, title: str) -> Page:
+        converged = np.asarray(self.converged)
+        counts = ", ".join(f"{count:,} {name}" for name, count in self.status_counts().items())
+        if not converged.any():
+            return Page(f"{title}, {len(self):,} datasets", {}, [f"{counts}."])
+        estimates = np.ma.masked_invalid(np.asarray(self.flat_params)[converged])
+        se = np.ma.masked_invalid(np.asarray(self.flat_se)[converged])
+        columns = {
+            "mean": estimates.mean(0),
+            "sd": estimates.std(0),
+            "median": np.ma.median(estimates, 0),
+            "median se": np.ma.median(se, 0),
+        }
+        table = tidy(self.layout.names, **{name: x.filled(np.nan) for name, x in columns.items()})
+        notes = [f"{counts}.", "The table describes the finite estimates of the converged fits."]
+        return Page(f"{title}, {len(self):,} datasets", table, notes)
+
+
+class _Messages(Sequence[str]):
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
+
+    def __len__(self) -> int:
+        return len(self._fit)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[k] for k in range(len(self))[index]]
+        return self._fit[index].message
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} messages; index one to read it>"

@@ -1,0 +1,121 @@
+"""Maximum likelihood."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxest.core.errors import DataError, EstimationWarning, check_count
+from jaxest.core.intake import Intake, take_in
+from jaxest.core.keys import key_data
+from jaxest.estimate.fit import Fit, Source
+from jaxest.estimate.messages import impossible_rows
+from jaxest.estimate.pipeline import Run
+from jaxest.estimate.solution import Reason, Settings, Solution, Status, default_tolerance
+from jaxest.runtime.tracing import tracing
+
+
+def mle(
+    model: Any,
+    data: Any,
+    *,
+    weights: Any = None,
+    fixed: Sequence[Any] | None = None,
+    prior: Mapping[Any, Any] | None = None,
+    missing: str = "error",
+    restarts: int | None = None,
+    key: Any = None,
+    batched: bool | Sequence[str] = False,
+    max_iter: int | None = None,
+    tol: float | None = None,
+    progress: bool | None = None,
+    optimizer: Any = None,
+) -> Fit:
+    """Maximise the likelihood, and judge the result.
+
+    Args:
+        model: A `jx.Model`. Its set parameters are the start; unset ones come from the data.
+        data: An array, a dict or tuple of arrays, or a data frame, with rows on the first axis.
+        weights: How often each row occurs, or the name of a column that says so.
+        fixed: Names such as "shape" or "beta[0]" to hold at the model's values.
+        prior: Distributions by name. The fit is then the posterior mode.
+        missing: "drop" leaves out rows with NaN in a column that the model reads.
+        restarts: The number of starts. All are kept in `fit.restarts`.
+        key: A JAX key or an integer seed for the restarts.
+        batched: True if the data and weights have a leading axis of datasets or are lists; or
+            which of "data", "model" and "weights" do.
+        max_iter: The most steps to take; 1,000 by default.
+        tol: The distance from the maximum to stop within, in standard errors; 1e-6 by default.
+        progress: Whether to show a bar. By default one appears after two seconds.
+        optimizer: An optax optimiser to run first. Newton's method finishes and judges the fit.
+    """
+    intake = take_in(
+        model, data, weights=weights, fixed=fixed, prior=prior, missing=missing, batched=batched
+    )
+    run = prepare(
+        intake, restarts, key, 1000 if max_iter is None else max_iter, tol, progress, optimizer
+    )
+    method = "posterior mode" if prior else "maximum likelihood"
+    return announce(assemble(intake, run, run.solve(), method))
+
+
+def prepare(
+    intake: Intake,
+    restarts: int | None,
+    key: Any,
+    max_iter: int,
+    tol: float | None,
+    progress: bool | None,
+    optimizer: Any = None,
+) -> Run:
+    """Check the options that every fitting verb shares."""
+    form = intake.batch.groups[0].form
+    restarts = form.restarts if restarts is None else restarts
+    check_count("restarts", restarts)
+    check_count("max_iter", max_iter, 0)
+    if tol is not None and not tol >= 0:
+        raise ValueError(f"tol must not be negative, and is {tol}.")
+    # Tighter is below rounding. Looser saves only a step, and the verdict needs that step.
+    least = default_tolerance()
+    tol = least if tol is None else min(max(float(tol), least / 100), max(least, 1e-3))
+    settings = Settings(
+        int(max_iter),
+        tol,
+        key_data(key) if restarts > 1 or form.layout.unset else None,
+        restarts > 1,
+        optimizer,
+    )
+    return Run(intake.batch, intake.members, settings, int(restarts), progress)
+
+
+def assemble(intake: Intake, run: Run, solution: Solution, method: str, history: Any = None) -> Fit:
+    """The `Fit` of each dataset's best restart."""
+    if history is not None and run.restarts > 1:
+        history = history[run.winners(solution)]
+    batch, best, attempts = run.conclude(solution)
+    if intake.size is None:
+        best, attempts, history = jax.tree.map(lambda x: x[0], (best, attempts, history))
+    source = None if tracing() else Source(intake.data)
+    return Fit(batch, best, attempts, history, method, source=source)
+
+
+def announce(fit: Fit) -> Fit:
+    """Outside a trace, raise on a single fit's bad input, and warn once of anything irregular."""
+    if tracing() or (fit.solution.reason == Reason.PEAK).all():
+        return fit
+    if fit.batched:
+        first = int(np.argmax(fit.status != Status.MAXIMUM))
+        counts = ", ".join(f"{count:,} {name}" for name, count in fit.status_counts().items())
+        text = f"Not every fit is a regular maximum: {counts}. See .status, and .message[{first}]."
+    elif fit.solution.reason in (Reason.BAD_DATA, Reason.BAD_START):
+        raise DataError(fit.message)
+    elif fit.solution.reason == Reason.NO_VALUE and (
+        rows := impossible_rows(fit.problems.groups[0], fit.solution)
+    ):
+        raise DataError(rows)
+    else:
+        text = f"{fit.status.name}. {fit.message}"
+    warnings.warn(text, EstimationWarning, stacklevel=3)
+    return fit

@@ -1,0 +1,122 @@
+"""The stages of a fit, written once for the eager and the traced driver."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxest.core.problem import Problem
+from jaxest.estimate.climb import climb, climb_lightly, relabel
+from jaxest.estimate.implicit import attach
+from jaxest.estimate.path import diagnose
+from jaxest.estimate.solution import DENSE_LIMIT, LIGHT_SIZE, Reason, Settings, Solution, among
+from jaxest.estimate.starts import seek
+from jaxest.runtime.batch import Batch
+from jaxest.runtime.tracing import namespace, tracing
+
+
+@dataclasses.dataclass
+class Run:
+    """Fits in progress: `restarts` consecutive items for each of the `datasets` of a batch."""
+
+    batch: Batch[Problem]
+    datasets: np.ndarray
+    settings: Settings
+    restarts: int = 1
+    progress: bool | None = False
+
+    def __post_init__(self) -> None:
+        self.members = np.repeat(self.datasets, self.restarts)
+        self.problem = self.batch.groups[0]
+        self.careful = self.problem.careful
+
+    def _problems(self) -> Batch[Problem]:
+        batch = lax.stop_gradient(self.batch) if tracing() else self.batch
+        return batch.transform(lambda p: p.replace(careful=True)) if self.careful else batch
+
+    def numbers(self) -> np.ndarray:
+        """Which restart each item is."""
+        return np.arange(len(self.members)) % self.restarts
+
+    def map(self, kernel: Any, each: Any, shared: Any) -> Any:
+        return self._problems().map(kernel, self.members, each, shared, self.progress)
+
+    def update(self, needed: Any, kernel: Any, solution: Solution) -> Solution:
+        return self._problems().update(
+            needed, kernel, self.members, solution, self.settings, self.progress
+        )
+
+    @property
+    def light(self) -> bool:
+        """Whether to try to do without a dense Hessian."""
+        return self.problem.layout.free_size > (DENSE_LIMIT if tracing() else LIGHT_SIZE)
+
+    @property
+    def relabels(self) -> bool:
+        """Fixed values and priors tell components apart, so then labels stay as they are."""
+        problem = self.problem
+        return problem.form.has_labels and not (problem.penalties or problem.layout.held.any())
+
+    def solve(self, start: Any = None, like: Any = None, relabelled: bool = True) -> Solution:
+        """Climb from earlier solutions, or else from each restart, and settle every verdict."""
+        start = self.numbers() if start is None else start
+        if self.light:
+            start = self.map(climb_lightly, start, self.settings)
+            certain = not tracing() and (start.reason != Reason.UNFINISHED).all()
+            if certain or self.problem.layout.free_size > DENSE_LIMIT:
+                return start
+        solution = self.map(climb, start, self.settings)
+        if not (tracing() or self.relabels) and (solution.reason == Reason.PEAK).all():
+            return solution
+        if self.problem.layout.free_size == 0:
+            return solution
+
+        lost = (solution.reason == Reason.NO_VALUE) | (
+            (solution.reason == Reason.NO_SLOPE) & (solution.objective < -1e100)
+        )
+        solution = self.update(lost, seek, solution)
+        if self.relabels and relabelled:
+            solution = self.map(relabel, solution, like)
+        again = lost | (solution.reason == Reason.UNFINISHED)
+        # Under a trace every stage is compiled, so there the diagnosis does this climb.
+        solution = solution if tracing() else self.update(again, climb, solution)
+
+        blocked = among(solution.reason, Reason.NO_SLOPE, Reason.BLOCKED)
+        self.careful = self.careful or tracing() or bool(blocked.any())
+        level = (solution.reason == Reason.LEVEL) & ~self._beaten(solution)
+        rough = among(solution.reason, Reason.KINKED, Reason.STALLED)
+        return self.update(blocked | level | rough | (again & tracing()), diagnose, solution)
+
+    def _by_dataset(self, x: Any) -> Any:
+        return x.reshape(len(self.datasets), self.restarts, *x.shape[1:])
+
+    def _beaten(self, solution: Solution) -> Any:
+        """Which restarts end below another's regular peak, so that no diagnosis is needed."""
+        xp = namespace()
+        peaks = xp.where(solution.reason == Reason.PEAK, solution.objective, -np.inf)
+        return solution.objective < xp.repeat(self._by_dataset(peaks).max(1), self.restarts) - 1e-3
+
+    def winners(self, solution: Solution) -> Any:
+        """The best item of each dataset. Collapsed restarts count only if there is no other."""
+        xp = namespace()
+        failed = among(solution.reason, Reason.NO_VALUE, Reason.BAD_DATA, Reason.BAD_START)
+        score = xp.where(solution.reason == Reason.UNBOUNDED, -1e300, solution.objective)
+        score = xp.where(failed | xp.isnan(score), -np.inf, score)
+        # Of restarts that end at the same height, one with a verdict is the better.
+        score = score + 1e-7 * among(solution.reason, Reason.PEAK, Reason.LIMIT)
+        return np.arange(len(self.datasets)) * self.restarts + self._by_dataset(score).argmax(1)
+
+    def conclude(self, solution: Solution) -> tuple[Batch[Problem], Solution, Solution | None]:
+        """The problems as solved, each one's best solution, and all its restarts."""
+        batch, every = self.batch, None
+        if self.careful:
+            batch = batch.transform(lambda p: p.replace(careful=True))
+        if self.restarts > 1:
+            every = jax.tree.map(self._by_dataset, solution._replace(basis=None, factor=None))
+            winners = self.winners(solution)
+            solution = jax.tree.map(lambda x: x[winners], solution)
+        if tracing() and self.problem.layout.free_size:
+            solution = batch.map(attach, self.datasets, lax.stop_gradient(solution))
+        return batch, solution, every

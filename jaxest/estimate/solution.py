@@ -1,0 +1,149 @@
+"""What the fitting kernels return, and the codes in it."""
+
+import dataclasses
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxest.core.problem import Problem
+from jaxest.solvers.derivatives import slopes_along
+from jaxest.solvers.newton import Outcome
+
+LIGHT_SIZE = 200  # beyond this many parameters, a fit is judged without a dense Hessian
+DENSE_LIMIT = 5000  # the solver holds about twenty matrices of this order, 4 GB in all
+
+
+class Status(IntEnum):
+    """The verdict on a fit. It is local, and the first that applies wins."""
+
+    NOT_FINITE = 0
+    NO_FINITE_MAXIMUM = 1
+    NOT_CONVERGED = 2
+    BOUNDARY = 3
+    NOT_IDENTIFIED = 4
+    MAXIMUM = 5
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Reason(IntEnum):
+    """Why a fit has its status. The first few are the Newton solver's outcomes."""
+
+    UNFINISHED = Outcome.RUNNING
+    PEAK = Outcome.PEAK
+    LEVEL = Outcome.LEVEL
+    KINKED = Outcome.KINKED
+    STALLED = Outcome.STALLED
+    BLOCKED = Outcome.BLOCKED
+    UNBOUNDED = Outcome.RUNAWAY
+    EXHAUSTED = Outcome.EXHAUSTED
+    NO_VALUE = Outcome.NO_VALUE
+    NO_SLOPE = Outcome.NO_SLOPE
+    BAD_DATA = 10
+    BAD_START = 11
+    RUNS_OFF = 12
+    LIMIT = 13
+    RIDGE = 14
+    BAD_M_STEP = 15
+    SHORT_OF_PEAK = 16
+    INEXACT = 17
+
+
+def _statuses() -> np.ndarray:
+    table = np.full(len(Reason), Status.NOT_CONVERGED)
+    table[[Reason.BLOCKED, Reason.NO_VALUE, Reason.NO_SLOPE]] = Status.NOT_FINITE
+    table[[Reason.BAD_DATA, Reason.BAD_START]] = Status.NOT_FINITE
+    table[[Reason.UNBOUNDED, Reason.RUNS_OFF]] = Status.NO_FINITE_MAXIMUM
+    table[Reason.LIMIT] = Status.BOUNDARY
+    table[Reason.RIDGE] = Status.NOT_IDENTIFIED
+    table[Reason.PEAK] = Status.MAXIMUM
+    return table
+
+
+STATUS_OF = _statuses()
+
+
+def among(code: Any, *choices: int) -> Any:
+    """Whether a code, or each in an array of them, is one of `choices`."""
+    found = code == choices[0]
+    for choice in choices[1:]:
+        found = found | (code == choice)
+    return found
+
+
+class Mark(IntEnum):
+    """What is known of one element of a parameter. Only a regular one has a Wald error."""
+
+    REGULAR = 0
+    UNKNOWN = 1
+    FLAT = 2
+    EDGE = 3  # part of an active constraint, or of the support's edge
+    AT_LOWER = 4
+    AT_UPPER = 5
+    FALLS = 6
+    RISES = 7
+
+
+class Solution(NamedTuple):
+    """One fit. `basis` and `factor` are square roots of the covariance of `free` and `values`.
+
+    Both are None for a large fit, until they are needed. Where a fit awaits its diagnosis, the
+    first row of `basis` holds the root of each coordinate's largest curvature so far.
+    """
+
+    origin: Array
+    free: Array
+    values: Array
+    basis: Any
+    factor: Any
+    objective: Array
+    loglik: Array
+    nobs: Array
+    reason: Array
+    marks: Array
+    iterations: Array
+
+
+def default_tolerance() -> float:
+    """In standard errors; as tight as the floating-point type allows."""
+    return 1e-6 if jax.config.jax_enable_x64 else 3e-3
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The caller's options for the solvers. `key` is raw key data."""
+
+    max_iter: Any = 1000
+    tol: Any = dataclasses.field(default_factory=default_tolerance)
+    key: Any = None
+    restarts: bool = dataclasses.field(default=False, metadata={"static": True})
+    optimizer: Any = dataclasses.field(default=None, metadata={"static": True})
+
+
+def moved(
+    problem: Problem, old: Solution, free: Array, objective: Array, reason: Any, basis: Any = None
+) -> Solution:
+    """`old` at a new point. Bad data or a bad start outrank any other reason."""
+    layout = problem.layout
+    params = problem.params(free)
+    reason = jnp.where(among(old.reason, Reason.BAD_DATA, Reason.BAD_START), old.reason, reason)
+    factor = None
+    if basis is not None:
+        factor = slopes_along(lambda u: layout.ravel(problem.params(u)), free, basis, "forward")
+    marks = jnp.where((reason == Reason.PEAK) | layout.held, Mark.REGULAR, Mark.UNKNOWN)
+    return old._replace(
+        free=free,
+        values=jnp.where(reason == Reason.BAD_START, old.values, layout.ravel(params)),
+        basis=basis,
+        factor=factor,
+        objective=jnp.where(reason == Reason.BAD_DATA, jnp.nan, objective),
+        loglik=jnp.where(reason == Reason.BAD_DATA, jnp.nan, objective - problem.penalty(params)),
+        reason=reason.astype(jnp.int32),
+        marks=marks.astype(jnp.int8),
+    )

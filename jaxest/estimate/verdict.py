@@ -1,0 +1,76 @@
+"""Read the verdict off the last stops of a path of fading penalties."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxest.core.links import link, link_slope
+from jaxest.core.problem import Problem
+from jaxest.estimate.solution import Mark, Reason
+from jaxest.solvers.derivatives import slopes_along
+
+
+class Stop(NamedTuple):
+    """The optimum at one strength of the penalty."""
+
+    free: Array
+    values: Array
+    basis: Array
+    gaps: Array
+    objective: Array
+    strength: Array
+    peak: Array
+
+
+def _persistent(positions: Array, scale: Array) -> Array:
+    """A convergent coordinate's moves shrink as the penalty does, a hundredfold each time."""
+    earlier, later = jnp.abs(jnp.diff(positions, axis=0))
+    return (later >= 0.3 * earlier) & (later > 1e-3 * scale)
+
+
+def read_path(problem: Problem, stops: Stop, scale: Array, pressing: Array) -> tuple[Array, Array]:
+    """The reason and the marks. `pressing` marks the coordinates that a closing wall involves."""
+    layout = problem.layout
+    lower, upper = layout.bounds
+    natural = lambda u: layout.ravel(problem.params(u))
+    factors = jax.vmap(lambda u, basis: slopes_along(natural, u, basis, "forward"))(
+        stops.free[1:], stops.basis[1:]
+    )
+    before, variance = jnp.sum(factors**2, -1)
+    unstable = ~(jnp.abs(variance - before) <= 0.2 * variance) & ~layout.held
+
+    moving = _persistent(stops.free, scale)
+    elements, coordinates = layout.owners
+    spread = lambda flags: jnp.zeros(len(layout.slots), bool).at[coordinates].max(flags)[elements]
+    running, limited = spread(moving & ~layout.logarithmic), spread(moving & layout.logarithmic)
+    linked = link(stops.values, lower, upper)
+    reach = jnp.sqrt(variance * stops.strength[-1]) * link_slope(stops.values[-1], lower, upper)
+    at_limit = ~jnp.isfinite(linked[-1])  # rounding has closed the gap
+    drifting = unstable & (running | limited) & (_persistent(linked, reach) | at_limit)
+    up = jnp.where(at_limit, linked[-1] > 0, linked[-1] > linked[-2])
+    bounded = np.isfinite(lower) | np.isfinite(upper)
+    # A matrix can turn singular, or two ordered values meet, with no element at a limit.
+    explained = jnp.zeros(len(layout.slots), bool).at[elements].max(drifting)[elements]
+    on_wall = jax.jvp(natural, (stops.free[-1],), (pressing * 1.0,))[1] != 0
+    edge = (on_wall | limited & ~explained) & ~layout.held
+
+    marks = jnp.select(
+        [drifting & running & ~bounded, drifting, edge, unstable],
+        [
+            jnp.where(up, Mark.RISES, Mark.FALLS),
+            jnp.where(up, Mark.AT_UPPER, Mark.AT_LOWER),
+            Mark.EDGE,
+            Mark.FLAT,
+        ],
+        Mark.REGULAR,
+    )
+    reason = jnp.select(
+        [running.any(), limited.any() | pressing.any(), unstable.any(), stops.peak[-1]],
+        [Reason.RUNS_OFF, Reason.LIMIT, Reason.RIDGE, Reason.PEAK],
+        Reason.LEVEL,
+    )
+    marks = jnp.where((reason == Reason.LEVEL) & ~layout.held, Mark.UNKNOWN, marks)
+    return reason, marks.astype(jnp.int8)

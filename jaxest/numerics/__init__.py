@@ -1,0 +1,1 @@
+"""Special functions and tools that read traced programs."""

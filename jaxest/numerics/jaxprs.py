@@ -1,0 +1,71 @@
+"""Read a traced function, or run it with some of its operations replaced."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
+
+# A rule gets an equation, its inputs and which of them vary; it returns the outputs.
+Rule = Callable[[JaxprEqn, list[Any], list[bool]], list[Any]]
+
+
+def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """Every equation, nested ones included, except inside functions with their own derivative."""
+    for equation in jaxpr.eqns:
+        yield equation
+        if not equation.primitive.name.startswith("custom_"):
+            for inner in jaxprs_in_params(equation.params):
+                yield from equations(inner)
+
+
+def used_inputs(jaxpr: Any) -> list[bool]:
+    """Which inputs have any effect on the outputs."""
+    return list(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1])[-len(jaxpr.invars) :]
+
+
+def apply(equation: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
+    """Run one equation unchanged."""
+    primitive = equation.primitive
+    outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return list(outputs) if primitive.multiple_results else [outputs]
+
+
+def run(closed: Any, inputs: Sequence[Any], varying: Sequence[bool], rule: Rule) -> list[Any]:
+    """Run a closed jaxpr through `rule`, entering nested `jit` calls but not loops."""
+    return _run(closed, inputs, varying, rule)[0]
+
+
+def _run(
+    closed: Any, inputs: Sequence[Any], varying: Sequence[bool], rule: Rule
+) -> tuple[list[Any], list[bool]]:
+    jaxpr = closed.jaxpr
+    known = {v: (c, False) for v, c in zip(jaxpr.constvars, closed.consts, strict=True)}
+    known.update(zip(jaxpr.invars, zip(inputs, varying, strict=True), strict=True))
+
+    def read(atoms: Sequence[Any]) -> tuple[list[Any], list[bool]]:
+        pairs = [(a.val, False) if isinstance(a, Literal) else known[a] for a in atoms]
+        return [value for value, _ in pairs], [varies for _, varies in pairs]
+
+    for equation in jaxpr.eqns:
+        values, varies = read(equation.invars)
+        if equation.primitive.name == "jit":
+            values, varies = _run(equation.params["jaxpr"], values, varies, rule)
+        else:
+            values = rule(equation, values, varies)
+            varies = [any(varies)] * len(values)
+        known.update(zip(equation.outvars, zip(values, varies, strict=True), strict=True))
+    return read(jaxpr.outvars)
+
+
+def rewrite(fn: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
+    """`fn`, run through `rule`. Its first argument is the one that varies."""
+
+    def rewritten(first: Any, *rest: Any) -> Any:
+        closed, shapes = jax.make_jaxpr(fn, return_shape=True)(first, *rest)
+        moving, still = jax.tree.leaves(first), jax.tree.leaves(rest)
+        outputs = run(closed, moving + still, [True] * len(moving) + [False] * len(still), rule)
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    return rewritten

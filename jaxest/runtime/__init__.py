@@ -1,0 +1,1 @@
+"""Chunks, threads and devices."""

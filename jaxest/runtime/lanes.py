@@ -1,0 +1,148 @@
+"""Run one kernel over many items: narrow vmapped lanes, in chunks, from a thread per core."""
+
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from tqdm.auto import tqdm
+
+from jaxest.runtime.tracing import tracing
+
+Kernel = Callable[..., Any]
+
+# YNNPACK's fusions are slower than XLA's own loops on the small reductions of a likelihood.
+_COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_MAX_CHUNK = 1024
+_CHUNK_WORK = 1 << 19  # numbers per pass over a chunk; a chunk then takes some milliseconds
+_ACCELERATOR_WORK = 1 << 26
+
+
+class Load(NamedTuple):
+    """What one item costs: numbers touched in a pass, and how many suit one vmap on a CPU."""
+
+    work: int
+    lanes: int
+
+
+@functools.lru_cache(maxsize=512)
+def _jitted(kernel: Kernel) -> Kernel:
+    return jax.jit(kernel, compiler_options=_COMPILER_OPTIONS)
+
+
+def call(kernel: Kernel, *args: Any) -> Any:
+    """Run a kernel once, compiled. Outside a trace the results are NumPy arrays."""
+    if tracing():
+        return kernel(*args)
+    return jax.tree.map(np.asarray, _jitted(kernel)(*args))
+
+
+def workers() -> int:
+    """The number of cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.lru_cache(maxsize=512)
+def _looped(kernel: Kernel, structure: Any, mapped: tuple[bool, ...], lanes: int) -> Kernel:
+    """A function of the arguments' leaves that runs `kernel` on the first `count` lane groups."""
+
+    def one(*leaves: Any) -> Any:
+        return kernel(*jax.tree.unflatten(structure, leaves))
+
+    def looped(count: Any, *leaves: Any) -> Any:
+        # A vmapped loop runs until its slowest lane ends, so a CPU is best with few lanes.
+        axes = tuple(0 if m else None for m in mapped)
+        group = jax.jit(jax.vmap(one, axes) if lanes > 1 else one)
+        shape = (-1, lanes) if lanes > 1 else (-1,)
+        groups = len(leaves[mapped.index(True)]) // lanes
+        grouped = [
+            x.reshape(groups, *shape[1:], *x.shape[1:]) if m else x
+            for x, m in zip(leaves, mapped, strict=True)
+        ]
+        pick = lambda i: [x[i] if m else x for x, m in zip(grouped, mapped, strict=True)]
+        results = jax.tree.map(
+            lambda s: jnp.zeros((groups, *s.shape), s.dtype), group.eval_shape(*pick(0))
+        )
+        store = lambda i, out: jax.tree.map(lambda o, r: o.at[i].set(r), out, group(*pick(i)))
+        results = lax.fori_loop(0, count, store, results)
+        return jax.tree.map(lambda r: r.reshape(groups * lanes, *r.shape[len(shape) :]), results)
+
+    return looped
+
+
+def run_items(
+    kernel: Kernel, args: Any, index: list[np.ndarray | None], load: Load, bar: tqdm | None
+) -> Any:
+    """`kernel(*args)` for each item, stacked.
+
+    `index` has an entry for each leaf of `args`: None if the items share the leaf, and otherwise
+    each item's position along the leaf's first axis.
+    """
+    leaves, structure = jax.tree.flatten(args)
+    size = next(len(i) for i in index if i is not None)
+    pairs = list(zip(leaves, index, strict=True))
+    if size == 1:
+        single = [x if i is None else x[i[0]] for x, i in pairs]
+        return jax.tree.map(lambda r: r[None], call(kernel, *jax.tree.unflatten(structure, single)))
+
+    devices = jax.local_devices()
+    if devices[0].platform == "cpu":
+        lanes, threads = load.lanes, max(workers(), len(devices))
+        chunk = lanes * max(min(_CHUNK_WORK // load.work, _MAX_CHUNK) // lanes, 1)
+    else:
+        threads = 2 * len(devices)  # one chunk is copied while another runs
+        share = 1 << (-(-size // len(devices)) - 1).bit_length()
+        lanes = chunk = min(max(_ACCELERATOR_WORK // load.work, 1), share)
+    looped = _looped(kernel, structure, tuple(i is not None for i in index), lanes)
+
+    if tracing():
+        items = np.minimum(np.arange(-(-size // lanes) * lanes), size - 1)
+        picked = [x if i is None else jnp.asarray(x)[i[items]] for x, i in pairs]
+        return jax.tree.map(lambda r: r[:size], looped(len(items) // lanes, *picked))
+
+    compiled = _jitted(looped)
+    shared = [[jax.device_put(x, d) if i is None else None for x, i in pairs] for d in devices]
+    stride = min(chunk, lanes * -(-size // (lanes * 2 * threads)))
+
+    def launch(first: int, count: int) -> Any:
+        items = np.minimum(np.arange(first, first + chunk), first + max(count, 1) - 1)
+        home = shared[first // stride % len(devices)]
+        picked = [h if i is None else _take(x, i[items]) for (x, i), h in zip(pairs, home)]  # noqa: B905
+        return compiled(-(-count // lanes), *picked)
+
+    # An empty chunk compiles the kernel once, before the threads could each do so.
+    results = jax.tree.map(lambda r: np.empty((size, *r.shape[1:]), r.dtype), launch(0, 0))
+
+    def work(first: int) -> int:
+        count = min(stride, size - first)
+        parts = jax.tree.leaves(launch(first, count))
+        for whole, part in zip(jax.tree.leaves(results), parts, strict=True):
+            whole[first : first + count] = np.asarray(part)[:count]
+        return count
+
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for count in pool.map(work, range(0, size, stride)):
+            if bar is not None:
+                bar.update(count)
+    finally:
+        pool.shutdown(cancel_futures=True)  # so that Ctrl-C waits only for the running chunks
+    return results
+
+
+def _take(x: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`x[rows]`, as a view where the rows are consecutive."""
+    if (np.diff(rows) == 1).all():
+        return x[rows[0] : rows[-1] + 1]
+    return x[rows]
+
+
+def progress_bar(total: int, label: str, progress: bool | None) -> tqdm:
+    """A bar that shows at once if `progress` is true, and after two seconds if it is None."""
+    delay = 0 if progress else 2
+    return tqdm(total=total, desc=label, disable=progress is False, delay=delay, leave=False)
