@@ -1,1 +1,4 @@
 """Public names."""
+
+from jaxest.core.simulate import simulate
+from jaxest.plots.figure import plot

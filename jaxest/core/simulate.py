@@ -1,0 +1,117 @@
+"""Draw datasets from a model."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxest.core.columns import Unreadable, as_arrays, read
+from jaxest.core.errors import DataError, ModelError, check_count, listing
+from jaxest.core.keys import key_data, key_for
+from jaxest.core.layout import params_of
+from jaxest.core.model import Model
+from jaxest.runtime.lanes import call
+from jaxest.runtime.tracing import is_array
+
+
+def simulate(model: Any, key: Any = None, n: int | None = None, design: Any = None) -> Any:
+    """Draw one dataset.
+
+    Args:
+        model: A model with every parameter set, or a single fit.
+        key: A JAX key or an integer seed.
+        n: The number of rows, if there is no design.
+        design: A dataset of covariates and censoring limits, with one row for each row to draw.
+            Columns that the model draws are added to it, or replace those of the same name.
+    """
+    model = model if isinstance(model, Model) else _fitted(model)
+    if unset := [name for name, value in params_of(model).items() if value is None]:
+        raise DataError(f"To simulate, the model needs a value for {listing(unset)}.")
+    if n is not None and not isinstance(n, (int, np.integer, float)):
+        n, design = None, n  # a design given by position
+    if n is not None:
+        check_count("n", n)
+    if design is not None:
+        model, design = model.prepare_data(design)
+    numbers, static = eqx.partition((model, None if design is None else as_arrays(design)), is_array)
+    leaves, structure = jax.tree.flatten(static)
+    kernel = _drawer(structure, tuple(leaves), None if n is None else int(n))
+    return _with_text(call(kernel, numbers, key_data(key)), design)
+
+
+def draw(model: Any, key: Array, n: int | None = None, design: Any = None) -> Any:
+    """The traceable core of `simulate`. `key` is a JAX key, and `design` a pytree of arrays."""
+    if n is None and design is None:
+        raise DataError("Give n, the number of rows to draw, or a design with their covariates.")
+    if model.defines("sample_data"):
+        return _merged(design, model.sample_data(key, n if design is None else design))
+    if not model.defines("sample"):
+        raise ModelError(
+            f"{type(model).__name__} cannot be simulated. Define sample(key, row=None), "
+            "or sample_data(key, design) if its rows are dependent."
+        )
+    if design is None:
+        return _without_design(model, jax.random.split(key, n))
+    leaves, structure = jax.tree.flatten(design)
+    lengths = {len(x) for x in leaves if np.ndim(x)} | ({n} if n else set())
+    if len(lengths) != 1:
+        raise DataError(
+            "The design's columns, and n if it is given, must agree on the number of rows, "
+            f"but give {listing(sorted(lengths)) or 'none'}."
+        )
+    rows = lengths.pop()
+    # A scalar, such as one censoring time, holds for every row.
+    spread = lambda x: x if np.ndim(x) else jnp.broadcast_to(x, (rows,))
+    design = jax.tree.unflatten(structure, map(spread, leaves))
+    return _merged(design, jax.vmap(model.sample)(jax.random.split(key, rows), design))
+
+
+def _without_design(model: Any, keys: Array) -> Any:
+    try:
+        return jax.vmap(model.sample)(keys)
+    except TypeError as error:
+        if "NoneType" not in str(error) and "'row'" not in str(error):
+            raise
+        raise DataError(
+            f"{type(model).__name__}.sample reads its row, so it needs design=, a dataset with "
+            "the covariates or censoring limits of the rows to draw."
+        ) from error
+
+
+def _merged(design: Any, drawn: Any) -> Any:
+    both = isinstance(design, Mapping) and isinstance(drawn, Mapping)
+    return {**design, **drawn} if both else drawn
+
+
+def _fitted(fit: Any) -> Model:
+    if not isinstance(getattr(fit, "model", None), Model):
+        raise ModelError(f"simulate takes an instance of jx.Model or a fit, not {fit!r}.")
+    if getattr(fit, "batched", False):
+        raise DataError("simulate takes one fit. Pick one from the batch, as in fits[0].")
+    return fit.model
+
+
+@functools.lru_cache(maxsize=256)
+def _drawer(structure: Any, leaves: tuple[Any, ...], n: int | None) -> Any:
+    def kernel(numbers: Any, key: Array) -> Any:
+        model, design = eqx.combine(numbers, jax.tree.unflatten(structure, leaves))
+        return draw(model, key_for(key), n, design)
+
+    return kernel
+
+
+def _with_text(data: Any, design: Any) -> Any:
+    """`data` with the design's columns of text, which no kernel can carry, put back."""
+    if design is None or not isinstance(data, dict):
+        return data
+    leaves, structure, _ = read(design)
+    given = jax.tree.unflatten(structure, leaves)
+    if not isinstance(given, dict):
+        return data
+    text = [name for name, column in given.items() if isinstance(column, Unreadable)]
+    return data | {name: np.asarray(design[name]) for name in text if data.get(name) is None}
