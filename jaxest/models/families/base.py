@@ -1,0 +1,120 @@
+"""What the families share: reading a row, the edges of the support, and filling a start."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxest.core.errors import DataError, ModelError, listing
+from jaxest.core.model import Model
+
+
+class Family(Model):
+    """A distribution whose parameters broadcast against each other and against the data."""
+
+    discrete: ClassVar[bool] = False
+    support: ClassVar[str] = "a finite number"
+
+    def describe_support(self) -> str:
+        return self.support
+
+    def _value(self, row: Any) -> Array:
+        """The row as an array of floats. A table with one column stands for that column."""
+        if isinstance(row, Mapping):
+            if len(row) != 1:
+                raise DataError(
+                    f"{type(self).__name__} takes one column, but the data have "
+                    f"{listing([repr(name) for name in row], 12)}. Pass the one that you mean."
+                )
+            (row,) = row.values()
+        return jnp.asarray(row, float)
+
+    def _vector(self, row: Any, like: Array) -> Array:
+        """The row as an array whose last axis is as long as that of `like`."""
+        x = self._value(row)
+        if x.shape[-1:] != jnp.shape(like)[-1:] or not x.ndim:
+            raise DataError(
+                f"The parameters of {type(self).__name__} describe vectors of shape "
+                f"{jnp.shape(like)[-1:]}, but a row has shape {x.shape}."
+            )
+        return x
+
+    def _vectors(self, data: Any) -> Array:
+        """The data as an array with a vector in each row."""
+        x = self._value(data)
+        if x.ndim < 2:
+            raise DataError(f"{type(self).__name__} needs data of shape (rows, variables).")
+        return x
+
+    def _parameters(self) -> dict[str, Any]:
+        fields = dataclasses.fields(self)
+        return {f.name: getattr(self, f.name) for f in fields if "constraint" in f.metadata}
+
+    def _shape(self) -> tuple[int, ...]:
+        """The shape of a draw, if each parameter is a number for each element."""
+        return jnp.broadcast_shapes(*map(jnp.shape, self._set_parameters()))
+
+    def _set_parameters(self) -> list[Array]:
+        parameters = self._parameters()
+        if unset := [name for name, value in parameters.items() if value is None]:
+            raise ModelError(f"{type(self).__name__} needs a value for {listing(unset)}.")
+        return list(parameters.values())
+
+    def _fill(self, **proposals: Any) -> Self:
+        """The model with these values for the parameters that are unset."""
+        return self.replace(**{k: v for k, v in proposals.items() if getattr(self, k) is None})
+
+
+class Continuous(Family):
+    """A family on an interval that does not depend on its parameters."""
+
+    edges: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
+
+    def in_support(self, row: Any) -> Array:
+        x = self._value(row)
+        return (self.edges[0] < x) & (x < self.edges[1])
+
+    def log_cdf(self, x: Any) -> Array:
+        return self._bounded_tail(x, upper=False)
+
+    def log_sf(self, x: Any) -> Array:
+        return self._bounded_tail(x, upper=True)
+
+    def _bounded_tail(self, row: Any, upper: bool) -> Array:
+        x = self._value(row)
+        below, above = x <= self.edges[0], x >= self.edges[1]
+        inside = self._log_tail(jnp.where(below | above, self._inner_point(), x), upper)
+        return with_ends(inside, below, above, upper)
+
+    def _inner_point(self) -> Any:
+        """A harmless point that stands in for one beyond the edges."""
+        return 0.5
+
+    def _log_tail(self, x: Array, upper: bool) -> Array:
+        """The log of either tail's probability, at a point between the edges."""
+        raise NotImplementedError
+
+
+def with_ends(log_tail: Array, below: Array, above: Array, upper: bool) -> Array:
+    """A log tail probability, with its exact values below and above the support."""
+    empty, full = (above, below) if upper else (below, above)
+    return jnp.where(empty, -jnp.inf, jnp.where(full, 0.0, log_tail))
+
+
+def given(value: Any, otherwise: Any) -> Any:
+    """A parameter's value, unless it is unset."""
+    return otherwise if value is None else value
+
+
+def mean(x: Array) -> Array:
+    """The mean over rows."""
+    return jnp.mean(x, 0)
+
+
+def spread(deviations: Array) -> Array:
+    """The root mean square over rows, in any units without overflow."""
+    largest = jnp.max(jnp.abs(deviations), 0)
+    return largest * jnp.sqrt(mean((deviations / jnp.where(largest > 0, largest, 1)) ** 2))

@@ -1,0 +1,109 @@
+"""The multivariate normal distribution, in which NaN marks a value that is missing at random."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxest.core.columns import read
+from jaxest.core.constraints import cholesky, positive_definite
+from jaxest.core.model import param
+from jaxest.models.families.base import Family, given
+from jaxest.numerics.special.elementary import LOG_ROOT_TWO_PI
+from jaxest.runtime.tracing import is_array, is_tracer
+from jaxest.solvers.linalg import cholesky_pair
+
+
+def _whitener(cov: Array) -> Array:
+    """The upper triangular W with inv(cov) = W W', for each matrix."""
+    return jnp.vectorize(lambda m: cholesky_pair(m)[1], signature="(n,n)->(n,n)")(cov)
+
+
+def _times(vector: Array, matrix: Array) -> Array:
+    return jnp.einsum("...i,...ij->...j", vector, matrix)
+
+
+def _outer(a: Array, b: Array) -> Array:
+    return a[..., :, None] * b[..., None, :]
+
+
+def _has_nan(x: Any) -> bool:
+    return is_array(x) and not is_tracer(x) and x.size > 0 and bool(np.isnan(np.asarray(x).min()))
+
+
+class MultivariateNormal(Family):
+    """The normal distribution of vectors, with mean `loc` and covariance `cov`.
+
+    With `incomplete`, a row that has NaN adds the density of its other entries. That costs a
+    factorisation for each row, so a fit turns it on only for data that need it.
+    """
+
+    positional_fields: ClassVar[bool] = True
+    accepts_missing: ClassVar[bool] = True
+    support: ClassVar[str] = "a vector of finite numbers, with NaN for any that are missing"
+    loc: Array = param()
+    cov: Array = param(positive_definite)
+    incomplete: bool = False
+
+    def prepare_data(self, data: Any) -> tuple[Self, Any]:
+        if not self.incomplete and any(is_tracer(x) or _has_nan(x) for x in read(data).leaves):
+            return self.replace(incomplete=True), data
+        return self, data
+
+    def _observed(self, row: Any) -> tuple[Array, Array | None, Array]:
+        """The deviations, which are seen (None for all), and the whitener of those seen."""
+        loc, cov = self._set_parameters()
+        x = self._vector(row, cov)
+        if not (self.incomplete or _has_nan(x)):
+            return x - loc, None, _whitener(cov)
+        seen = ~jnp.isnan(x)
+        # A missing entry becomes a standard normal that is independent of the rest, and is zero.
+        marginal = jnp.where(_outer(seen, seen), cov, jnp.eye(x.shape[-1]))
+        return jnp.where(seen, x - loc, 0), seen, _whitener(marginal)
+
+    def log_prob(self, row: Any) -> Array:
+        gap, seen, whitener = self._observed(row)
+        size = gap.shape[-1] if seen is None else jnp.sum(seen, -1)
+        log_scale = jnp.sum(jnp.log(jnp.diagonal(whitener, axis1=-2, axis2=-1)), -1)
+        return log_scale - size * LOG_ROOT_TWO_PI - jnp.sum(_times(gap, whitener) ** 2, -1) / 2
+
+    def in_support(self, row: Any) -> Array:
+        return ~jnp.isinf(self._value(row)).any(-1)
+
+    def sample(self, key: Array, row: Any = None) -> Array:
+        noise = jax.random.normal(key, self.expected_value().shape)
+        return self.loc + _times(noise, cholesky(self.cov).mT)
+
+    def expected_value(self, row: Any = None) -> Array:
+        loc, cov = self._set_parameters()
+        return jnp.broadcast_to(loc, jnp.broadcast_shapes(jnp.shape(loc), cov.shape[:-1]))
+
+    def start(self, data: Any, key: Array) -> Self:
+        x = self._vectors(data)
+        seen = ~jnp.isnan(x)
+        counts = jnp.maximum(jnp.sum(seen, 0), 1)
+        loc = given(self.loc, jnp.sum(jnp.where(seen, x, 0), 0) / counts)
+        gaps = jnp.where(seen, x - loc, 0) / jnp.sqrt(counts)
+        cov = jnp.einsum("n...i,n...j->...ij", gaps, gaps)
+        variances = jnp.diagonal(cov, axis1=-2, axis2=-1)
+        diagonal = jnp.eye(x.shape[-1]) * jnp.where(variances > 0, variances, 1)[..., None]
+        pivots = jnp.diagonal(cholesky(cov), axis1=-2, axis2=-1) ** 2
+        regular = (pivots > 100 * jnp.finfo(x.dtype).eps * variances).all()
+        return self._fill(loc=loc, cov=jnp.where(regular, cov, diagonal))
+
+    def expected_stats(self, row: Any) -> tuple[Array, Array, Array]:
+        gap, seen, whitener = self._observed(row)
+        if seen is None:
+            return jnp.ones(gap.shape[:-1]), gap, _outer(gap, gap)
+        loadings = jnp.where(seen[..., None, :], self.cov, 0) @ whitener
+        filled = jnp.where(seen, gap, _times(_times(gap, whitener), loadings.mT))
+        uncertain = jnp.where(_outer(~seen, ~seen), self.cov - loadings @ loadings.mT, 0)
+        return jnp.ones(gap.shape[:-1]), filled, _outer(filled, filled) + uncertain
+
+    def m_step(self, stats: tuple[Array, Array, Array]) -> Self:
+        count, gaps, squares = stats
+        shift = gaps / count[..., None]
+        cov = squares / count[..., None, None] - _outer(shift, shift)
+        return self.replace(loc=self.loc + shift, cov=(cov + cov.mT) / 2)

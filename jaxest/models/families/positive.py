@@ -1,0 +1,246 @@
+"""Families on the positive numbers."""
+
+import math
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import gammaln
+
+from jaxest.core.constraints import positive
+from jaxest.core.model import param
+from jaxest.models.families.base import Continuous, given, mean, spread
+from jaxest.models.families.real import Normal
+from jaxest.numerics.special import (
+    log1mexp,
+    log1mexp_of_log,
+    log_gammainc,
+    log_gammaincc,
+    stirling_error,
+)
+from jaxest.numerics.special.elementary import LOG_ROOT_TWO_PI, log_product
+
+
+class Positive(Continuous):
+    """A family on the positive numbers."""
+
+    edges: ClassVar[tuple[float, float]] = (0.0, math.inf)
+    support: ClassVar[str] = "a positive, finite number"
+
+    def log_prob(self, row: Any) -> Array:
+        self._set_parameters()
+        x = self._value(row)
+        outside = (x <= 0) | (x == jnp.inf)
+        at_edge = jnp.where(x == 0, self._log_density_at_zero(), -jnp.inf)
+        return jnp.where(outside, at_edge, self._log_density(jnp.where(outside, 1, x)))
+
+    def _log_density(self, x: Array) -> Array:
+        raise NotImplementedError
+
+    def _log_density_at_zero(self) -> Any:
+        return -jnp.inf
+
+
+def power_at_zero(shape: Array, value_at_one: Any) -> Array:
+    """The log of a density at zero, where it behaves as x^(shape - 1)."""
+    return jnp.where(
+        shape == 1, value_at_one, jnp.copysign(jnp.inf, 1 - jax.lax.stop_gradient(shape))
+    )
+
+
+def gamma_kernel(shape: Array, x: Array, factor: Array) -> Array:
+    """The log density of a gamma variable with mean one, at x * factor.
+
+    Its terms are small near the mean, so it keeps its digits however large the shape is.
+    """
+    constant = jnp.log(shape) / 2 - LOG_ROOT_TWO_PI - stirling_error(shape)
+    return (shape - 1) * log_product(x, factor) - shape * (x * factor - 1) + constant
+
+
+def _gamma_start(x: Array, shape: Array | None, rate: Array | None) -> tuple[Array, Array]:
+    """Approximate roots of the score equations."""
+    if shape is None and rate is not None:
+        target = mean(jnp.log(x * rate))  # the digamma function of the shape
+        shape = jnp.where(target > -2.2, jnp.exp(target) + 0.5, -1 / (target + np.euler_gamma))
+    elif shape is None:
+        ratio = x / mean(x)
+        gap = mean(ratio - 1 - jnp.log(ratio))  # log(shape) - digamma(shape)
+        shape = (3 - gap + jnp.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
+        shape = jnp.where(gap > 0, shape, 1)
+    return shape, shape / mean(x)
+
+
+class Exponential(Positive):
+    """The exponential distribution with mean `1 / rate`."""
+
+    positional_fields: ClassVar[bool] = True
+    support: ClassVar[str] = "a finite number that is not negative"
+    rate: Array = param(positive)
+
+    def log_prob(self, row: Any) -> Array:
+        self._set_parameters()
+        x = self._value(row)
+        outside = (x < 0) | (x == jnp.inf)
+        return jnp.where(
+            outside, -jnp.inf, jnp.log(self.rate) - self.rate * jnp.where(outside, 0, x)
+        )
+
+    def in_support(self, row: Any) -> Array:
+        return super().in_support(row) | (self._value(row) == 0)
+
+    def _log_tail(self, x: Array, upper: bool) -> Array:
+        return -self.rate * x if upper else log1mexp(-self.rate * x)
+
+    def sample(self, key: Array, row: Any = None) -> Array:
+        return jax.random.exponential(key, self._shape()) / self.rate
+
+    def expected_value(self, row: Any = None) -> Array:
+        return 1 / self.rate
+
+    def start(self, data: Any, key: Array) -> Self:
+        return self._fill(rate=1 / mean(self._value(data)))
+
+    def expected_stats(self, row: Any) -> tuple[Array, Array]:
+        x = self._value(row)
+        return jnp.ones_like(x), x
+
+    def m_step(self, stats: tuple[Array, Array]) -> Self:
+        return self.replace(rate=stats[0] / stats[1])
+
+
+class LogNormal(Positive):
+    """The distribution whose logarithm is normal with mean `loc` and deviation `scale`."""
+
+    positional_fields: ClassVar[bool] = True
+    loc: Array = param()
+    scale: Array = param(positive)
+
+    def _normal(self) -> Normal:
+        return Normal(self.loc, self.scale)
+
+    def _log_density(self, x: Array) -> Array:
+        return self._normal().log_prob(jnp.log(x)) - jnp.log(x)
+
+    def _log_tail(self, x: Array, upper: bool) -> Array:
+        return self._normal()._log_tail(jnp.log(x), upper)
+
+    def sample(self, key: Array, row: Any = None) -> Array:
+        self._set_parameters()
+        return jnp.exp(self._normal().sample(key))
+
+    def expected_value(self, row: Any = None) -> Array:
+        return jnp.exp(self.loc + self.scale**2 / 2)
+
+    def start(self, data: Any, key: Array) -> Self:
+        return self._fill(**self._normal().start(jnp.log(self._value(data)), key)._parameters())
+
+    def expected_stats(self, row: Any) -> tuple[Array, Array, Array]:
+        return self._normal().expected_stats(jnp.log(self._value(row)))
+
+    def m_step(self, stats: tuple[Array, Array, Array]) -> Self:
+        return self.replace(**self._normal().m_step(stats)._parameters())
+
+
+class Gamma(Positive):
+    """The gamma distribution with mean `shape / rate`."""
+
+    positional_fields: ClassVar[bool] = True
+    shape: Array = param(positive)
+    rate: Array = param(positive)
+
+    def _log_density(self, x: Array) -> Array:
+        factor = self.rate / self.shape
+        return gamma_kernel(self.shape, x, factor) + jnp.log(factor)
+
+    def _log_density_at_zero(self) -> Array:
+        return power_at_zero(self.shape, jnp.log(self.rate))
+
+    def _inner_point(self) -> Array:
+        return jax.lax.stop_gradient(self.shape / self.rate / 8)
+
+    def _log_tail(self, x: Array, upper: bool) -> Array:
+        return (log_gammaincc if upper else log_gammainc)(self.shape, self.rate * x)
+
+    def sample(self, key: Array, row: Any = None) -> Array:
+        return _representable(jax.random.gamma(key, self.shape, self._shape()) / self.rate)
+
+    def expected_value(self, row: Any = None) -> Array:
+        return self.shape / self.rate
+
+    def start(self, data: Any, key: Array) -> Self:
+        shape, rate = _gamma_start(self._value(data), self.shape, self.rate)
+        return self._fill(shape=shape, rate=rate)
+
+
+class InverseGamma(Positive):
+    """The distribution whose reciprocal is `Gamma(shape, rate=scale)`."""
+
+    positional_fields: ClassVar[bool] = True
+    shape: Array = param(positive)
+    scale: Array = param(positive)
+
+    def _log_density(self, x: Array) -> Array:
+        factor = self.scale / self.shape
+        return (
+            gamma_kernel(self.shape, 1 / x, factor)
+            + 2 * log_product(1 / x, factor)
+            - jnp.log(factor)
+        )
+
+    def _inner_point(self) -> Array:
+        return jax.lax.stop_gradient(8 * self.scale / self.shape)
+
+    def _log_tail(self, x: Array, upper: bool) -> Array:
+        return (log_gammainc if upper else log_gammaincc)(self.shape, self.scale * (1 / x))
+
+    def sample(self, key: Array, row: Any = None) -> Array:
+        return _representable(self.scale / jax.random.gamma(key, self.shape, self._shape()))
+
+    def expected_value(self, row: Any = None) -> Array:
+        return jnp.where(self.shape > 1, self.scale / (self.shape - 1), jnp.inf)
+
+    def start(self, data: Any, key: Array) -> Self:
+        shape, scale = _gamma_start(1 / self._value(data), self.shape, self.scale)
+        return self._fill(shape=shape, scale=scale)
+
+
+class Weibull(Positive):
+    """The Weibull distribution, with survival function `exp(-(x / scale)^shape)`."""
+
+    positional_fields: ClassVar[bool] = True
+    shape: Array = param(positive)
+    scale: Array = param(positive)
+
+    def _log_density(self, x: Array) -> Array:
+        z = log_product(x, 1 / self.scale)
+        return jnp.log(self.shape / self.scale) + (self.shape - 1) * z - jnp.exp(self.shape * z)
+
+    def _log_density_at_zero(self) -> Array:
+        return power_at_zero(self.shape, -jnp.log(self.scale))
+
+    def _log_tail(self, x: Array, upper: bool) -> Array:
+        z = self.shape * log_product(x, 1 / self.scale)
+        return -jnp.exp(z) if upper else log1mexp_of_log(z)
+
+    def sample(self, key: Array, row: Any = None) -> Array:
+        unit = jax.random.exponential(key, self._shape())
+        return _representable(self.scale * unit ** (1 / self.shape))
+
+    def expected_value(self, row: Any = None) -> Array:
+        return self.scale * jnp.exp(gammaln(1 + 1 / self.shape))
+
+    def start(self, data: Any, key: Array) -> Self:
+        logs = jnp.log(self._value(data))
+        shape = math.pi / math.sqrt(6) / spread(logs - mean(logs))
+        shape = given(self.shape, jnp.where(shape < jnp.inf, shape, 1))
+        top = jnp.max(logs, 0)
+        scale = jnp.exp(top + jnp.log(mean(jnp.exp(shape * (logs - top)))) / shape)
+        return self._fill(shape=shape, scale=scale)
+
+
+def _representable(x: Array) -> Array:
+    """A draw that underflows or overflows becomes the nearest number in the support."""
+    limits = jnp.finfo(x.dtype)
+    return jnp.clip(x, limits.tiny, limits.max)

@@ -1,0 +1,115 @@
+"""Families of proportions."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxest.core.constraints import positive
+from jaxest.core.model import param
+from jaxest.models.families.base import Continuous, Family, given, mean
+from jaxest.models.families.positive import gamma_kernel, power_at_zero
+from jaxest.numerics.special import log_betainc, log_betaincc, stirling_error
+from jaxest.numerics.special.elementary import LOG_ROOT_TWO_PI
+
+
+# Proportions are independent gamma variables, given their total.
+def _part(concentration: Array, x: Array, total: Array) -> Array:
+    factor = total / concentration
+    return gamma_kernel(concentration, x, factor) + jnp.log(factor)
+
+
+def _whole(total: Array) -> Array:
+    return stirling_error(total) + LOG_ROOT_TWO_PI - jnp.log(total) / 2
+
+
+def _concentration_start(x: Array) -> Array:
+    """The mean proportions, times a total that matches their geometric means."""
+    centre = mean(x)
+    ratio = x / centre
+    gap = jnp.sum(centre * mean(ratio - 1 - jnp.log(ratio)), -1, keepdims=True)
+    free = x.shape[-1] - 1
+    # The total is free / (2 gap) if it is large, and twice that if it is small.
+    total = free / (2 * gap) * (1 + gap / (gap + 3 * free))
+    return centre * jnp.where(gap > 0, total, 2)
+
+
+def draw_proportions(key: Array, concentration: Array) -> Array:
+    """Dirichlet draws. One that rounds to 0 or 1 becomes the nearest number in the support."""
+    x = jax.nn.softmax(jax.random.loggamma(key, concentration))
+    limits = jnp.finfo(x.dtype)
+    return jnp.clip(x, limits.tiny, 1 - limits.epsneg)
+
+
+class Beta(Continuous):
+    """The beta distribution with mean `a / (a + b)`."""
+
+    positional_fields: ClassVar[bool] = True
+    edges: ClassVar[tuple[float, float]] = (0.0, 1.0)
+    support: ClassVar[str] = "strictly between 0 and 1"
+    a: Array = param(positive)
+    b: Array = param(positive)
+
+    def log_prob(self, row: Any) -> Array:
+        a, b = self._set_parameters()
+        x = self._value(row)
+        outside = (x <= 0) | (x >= 1)
+        safe, total = jnp.where(outside, 0.5, x), a + b
+        inside = _part(a, safe, total) + _part(b, 1 - safe, total) + _whole(total)
+        at_edge = jnp.where(x == 0, power_at_zero(a, jnp.log(b)), power_at_zero(b, jnp.log(a)))
+        return jnp.where(outside, jnp.where((x == 0) | (x == 1), at_edge, -jnp.inf), inside)
+
+    def _log_tail(self, x: Array, upper: bool) -> Array:
+        return (log_betaincc if upper else log_betainc)(self.a, self.b, x)
+
+    def sample(self, key: Array, row: Any = None) -> Array:
+        pair = jnp.stack(jnp.broadcast_arrays(*self._set_parameters()), -1)
+        return draw_proportions(key, pair)[..., 0]
+
+    def expected_value(self, row: Any = None) -> Array:
+        return self.a / (self.a + self.b)
+
+    def start(self, data: Any, key: Array) -> Self:
+        x = self._value(data)
+        odds = mean(x) / mean(1 - x)
+        if self.a is None and self.b is not None:
+            return self._fill(a=self.b * odds)
+        a = given(self.a, _concentration_start(jnp.stack([x, 1 - x], -1))[..., 0])
+        return self._fill(a=a, b=a / odds)
+
+
+class Dirichlet(Family):
+    """The Dirichlet distribution of proportions that sum to one along the last axis."""
+
+    positional_fields: ClassVar[bool] = True
+    support: ClassVar[str] = "a vector of positive numbers that sum to 1"
+    concentration: Array = param(positive)
+
+    def log_prob(self, row: Any) -> Array:
+        (concentration,) = self._set_parameters()
+        x = self._vector(row, concentration)
+        total = jnp.sum(concentration, -1, keepdims=True)
+        parts = _part(concentration, jnp.where(x <= 0, 1, x), total)
+        # A part that is zero adds the limit of its density.
+        parts = jnp.where(x == 0, power_at_zero(concentration, jnp.log(total)), parts)
+        outside = (x < 0).any(-1) | _misses_one(x)
+        return jnp.where(outside, -jnp.inf, jnp.sum(parts, -1) + _whole(total[..., 0]))
+
+    def in_support(self, row: Any) -> Array:
+        x = self._value(row)
+        return (x > 0).all(-1) & ~_misses_one(x)
+
+    def sample(self, key: Array, row: Any = None) -> Array:
+        return draw_proportions(key, *self._set_parameters())
+
+    def expected_value(self, row: Any = None) -> Array:
+        return self.concentration / jnp.sum(self.concentration, -1, keepdims=True)
+
+    def start(self, data: Any, key: Array) -> Self:
+        return self._fill(concentration=_concentration_start(self._vectors(data)))
+
+
+def _misses_one(x: Array) -> Array:
+    """Whether the sum is further from one than single precision explains."""
+    return jnp.abs(jnp.sum(jax.lax.stop_gradient(x), -1) - 1) > 1e-6

@@ -1,0 +1,270 @@
+"""Families that count the successes in some trials, or pick one of several categories."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxest.core.columns import read
+from jaxest.core.constraints import simplex, unit_interval
+from jaxest.core.errors import DataError, ModelError
+from jaxest.core.model import const, param
+from jaxest.models.families.base import Family, mean, with_ends
+from jaxest.models.families.counts import is_not_count, log_peak
+from jaxest.numerics.special import half_deviance, log_betainc, log_betaincc, log_sigmoid, sigmoid
+from jaxest.numerics.special.elementary import with_slopes
+from jaxest.runtime.tracing import is_array, is_tracer
+
+
+def _impossible(p: Array) -> Array:
+    return (p < 0) | (p > 1)
+
+
+class Bernoulli(Family):
+    """One with probability `p`, and otherwise zero."""
+
+    positional_fields: ClassVar[bool] = True
+    discrete: ClassVar[bool] = True
+    support: ClassVar[str] = "0 or 1"
+    p: Array = param(unit_interval)
+
+    def log_prob(self, row: Any) -> Array:
+        (p,), x = self._set_parameters(), self._value(row)
+        value = jnp.where(x == 1, jnp.log(jnp.where(x == 1, p, 1)), jnp.log1p((x - 1) * p))
+        return jnp.where(is_not_count(x) | (x > 1) | _impossible(p), -jnp.inf, value)
+
+    def log_prob_at_logit(self, logit: Any, row: Any) -> Array:
+        """`log_prob` at `p = sigmoid(logit)`, whatever the model's own p is."""
+        x = self._value(row)
+        return jnp.where(is_not_count(x) | (x > 1), -jnp.inf, log_sigmoid((2 * x - 1) * logit))
+
+    def in_support(self, row: Any) -> Array:
+        x = self._value(row)
+        return (x == 0) | (x == 1)
+
+    def log_cdf(self, x: Any) -> Array:
+        x = self._value(x)
+        return with_ends(self.log_prob(jnp.where(jnp.isnan(x), x, 0)), x < 0, x >= 1, upper=False)
+
+    def log_sf(self, x: Any) -> Array:
+        x = self._value(x)
+        return with_ends(self.log_prob(jnp.where(jnp.isnan(x), x, 1)), x < 0, x >= 1, upper=True)
+
+    def sample(self, key: Array, row: Any = None) -> Array:
+        return (jax.random.uniform(key, self._shape()) < self.p).astype(int)
+
+    def expected_value(self, row: Any = None) -> Array:
+        return self.p
+
+    def start(self, data: Any, key: Array) -> Self:
+        return self._fill(p=mean(self._value(data)))
+
+    def expected_stats(self, row: Any) -> tuple[Array, Array]:
+        x = self._value(row)
+        return x, 1 - x
+
+    def m_step(self, stats: tuple[Array, Array]) -> Self:
+        return self.replace(p=stats[0] / (stats[0] + stats[1]))
+
+
+class Trials(Family):
+    """A number of successes. Without `n`, each row brings its own number of trials."""
+
+    discrete: ClassVar[bool] = True
+    support: ClassVar[str] = "a whole number of successes, from 0 to the number of trials"
+
+    def _counts(self, row: Any) -> tuple[Array, Array]:
+        """The successes and the trials."""
+        if self.n is not None:
+            if isinstance(row, tuple) or (isinstance(row, Mapping) and "trials" in row):
+                raise DataError(f"{type(self).__name__} has n, so the data must not give trials.")
+            return self._value(row), jnp.asarray(self.n, float)
+        if isinstance(row, Mapping):
+            row = row["successes"], row["trials"]
+        elif is_array(row) and row.shape[-1:] == (2,):
+            row = row[..., 0], row[..., 1]
+        if not (isinstance(row, (tuple, list)) and len(row) == 2):
+            raise self._lacks_trials()
+        return self._value(row[0]), self._value(row[1])
+
+    def _trials(self, row: Any) -> Array:
+        """The trials, from a row that need not have successes."""
+        if self.n is not None:
+            return jnp.asarray(self.n, float)
+        if row is None:
+            raise self._lacks_trials()
+        return self._value(row["trials"]) if isinstance(row, Mapping) else self._counts(row)[1]
+
+    def _lacks_trials(self) -> DataError:
+        return DataError(
+            f"{type(self).__name__} needs the number of trials. Give it n, or rows that are "
+            "(successes, trials) or have columns with those names."
+        )
+
+    def log_prob(self, row: Any) -> Array:
+        self._set_parameters()
+        return self._within(row, self._log_mass)
+
+    def _within(self, row: Any, log_mass: Any) -> Array:
+        x, n = self._counts(row)
+        outside = is_not_count(x) | is_not_count(n) | (x > n)
+        return jnp.where(outside, -jnp.inf, log_mass(jnp.where(outside, 0, x), n))
+
+    def in_support(self, row: Any) -> Array:
+        x, n = self._counts(row)
+        return ~(is_not_count(x) | is_not_count(n)) & (x <= n)
+
+    def log_cdf(self, x: Any) -> Array:
+        return self._bounded_tail(x, upper=False)
+
+    def log_sf(self, x: Any) -> Array:
+        return self._bounded_tail(x, upper=True)
+
+    def _bounded_tail(self, row: Any, upper: bool) -> Array:
+        x, n = self._counts(row)
+        below, above = x < 0, x >= n
+        x, n = jnp.where(below | above, 0, jnp.floor(x)), jnp.where(below | above, 1, n)
+        return with_ends(self._log_tail(x, n, upper), below, above, upper)
+
+    def sample(self, key: Array, row: Any = None) -> Any:
+        n = self._trials(row)
+        shape = jnp.broadcast_shapes(self._shape(), n.shape)
+        successes = self._draw(key, jnp.broadcast_to(n, shape)).astype(int)
+        if self.n is not None:
+            return successes
+        if isinstance(row, Mapping):
+            return {"successes": successes, "trials": row["trials"]}
+        return jnp.stack([successes, n.astype(int)], -1) if is_array(row) else (successes, row[1])
+
+    def _log_mass(self, x: Array, n: Array) -> Array:
+        raise NotImplementedError
+
+    def _log_tail(self, x: Array, n: Array, upper: bool) -> Array:
+        raise NotImplementedError
+
+    def _draw(self, key: Array, n: Array) -> Array:
+        raise NotImplementedError
+
+
+def _binomial(x: Array, n: Array, p: Array, q: Array) -> Array:
+    """Successes and failures are Poisson counts, given their total. Nothing large cancels."""
+    deviance = half_deviance(x, n * p) + half_deviance(n - x, n * q)
+    return log_peak(x) + log_peak(n - x) - log_peak(n) - deviance
+
+
+def _no_slope(x: Array, n: Array, logit: Array) -> Array:
+    return jnp.zeros(())
+
+
+@with_slopes(_no_slope, _no_slope, lambda x, n, z: x * sigmoid(-z) - (n - x) * sigmoid(z))
+def _binomial_at_logit(x: Array, n: Array, logit: Array) -> Array:
+    limit = -0.8 * np.log(jnp.finfo(logit.dtype).tiny)  # beyond which the log mass is linear
+    near = jnp.clip(logit, -limit, limit)
+    against = jnp.where(jnp.signbit(logit), x, n - x)
+    beyond = against * jnp.where(against == 0, 0, jnp.abs(logit - near))
+    return _binomial(x, n, sigmoid(near), sigmoid(-near)) - beyond
+
+
+class Binomial(Trials):
+    """The successes in `n` independent trials that each succeed with probability `p`."""
+
+    positional_fields: ClassVar[bool] = True
+    n: Array | None = const(default=None)
+    p: Array = param(unit_interval)
+
+    def _log_mass(self, x: Array, n: Array) -> Array:
+        return jnp.where(_impossible(self.p), -jnp.inf, _binomial(x, n, self.p, 1 - self.p))
+
+    def log_prob_at_logit(self, logit: Any, row: Any) -> Array:
+        """`log_prob` at `p = sigmoid(logit)`, whatever the model's own p is."""
+        return self._within(row, lambda x, n: _binomial_at_logit(x, n, logit))
+
+    def _log_tail(self, x: Array, n: Array, upper: bool) -> Array:
+        return (log_betainc if upper else log_betaincc)(x + 1, n - x, self.p)
+
+    def _draw(self, key: Array, n: Array) -> Array:
+        return jax.random.binomial(key, n, self.p)
+
+    def expected_value(self, row: Any = None) -> Array:
+        return self._trials(row) * self.p
+
+    def start(self, data: Any, key: Array) -> Self:
+        x, n = jnp.broadcast_arrays(*self._counts(data))
+        return self._fill(p=mean(x) / mean(n))
+
+    def expected_stats(self, row: Any) -> tuple[Array, Array]:
+        x, n = self._counts(row)
+        return x, n - x
+
+    def m_step(self, stats: tuple[Array, Array]) -> Self:
+        return self.replace(p=stats[0] / (stats[0] + stats[1]))
+
+
+class Categorical(Family):
+    """One of the codes 0 to k - 1, with the probabilities on the last axis of `probs`.
+
+    Without `probs` or `k`, a fit takes the number of categories from the largest code.
+    """
+
+    positional_fields: ClassVar[bool] = True
+    discrete: ClassVar[bool] = True
+    probs: Array = param(simplex)
+    k: int | None = None
+
+    def _codes(self) -> np.ndarray:
+        if self.probs is not None:
+            return np.arange(jnp.shape(self.probs)[-1])
+        if self.k is None:
+            raise ModelError("Categorical needs probs, or the number of categories as k.")
+        return np.arange(self.k)
+
+    def prepare_data(self, data: Any) -> tuple[Self, Any]:
+        if self.probs is not None or self.k is not None:
+            return self, data
+        columns = [x for x in read(data).leaves if is_array(x) and not is_tracer(x)]
+        tops = [np.max(x, initial=1, where=np.isfinite(x)) for x in map(np.asarray, columns)]
+        return (self.replace(k=int(max(tops)) + 1) if tops else self), data
+
+    def _log_total(self, chosen: Array, x: Array) -> Array:
+        (probs,) = self._set_parameters()
+        some = chosen.any(-1)
+        total = jnp.where(some, jnp.sum(jnp.where(chosen, probs, 0), -1), 1)
+        return jnp.where(some, jnp.log(total), jnp.where(jnp.isnan(x), x, -jnp.inf))
+
+    def log_prob(self, row: Any) -> Array:
+        x = self._value(row)
+        return self._log_total(self._codes() == x[..., None], x)
+
+    def log_cdf(self, x: Any) -> Array:
+        x = self._value(x)
+        return self._log_total(self._codes() <= x[..., None], x)
+
+    def log_sf(self, x: Any) -> Array:
+        x = self._value(x)
+        return self._log_total(self._codes() > x[..., None], x)
+
+    def in_support(self, row: Any) -> Array:
+        x = self._value(row)
+        return ~is_not_count(x) & (x < len(self._codes()))
+
+    def describe_support(self) -> str:
+        return f"a whole number from 0 to {self._codes()[-1]}"
+
+    def sample(self, key: Array, row: Any = None) -> Array:
+        return jax.random.categorical(key, jnp.log(*self._set_parameters())).astype(int)
+
+    def expected_value(self, row: Any = None) -> Array:
+        return jnp.sum(self.probs * self._codes(), -1)
+
+    def start(self, data: Any, key: Array) -> Self:
+        counts = jnp.sum(self.expected_stats(data), 0)
+        return self._fill(probs=self.m_step(jnp.maximum(counts, 0.1)).probs)
+
+    def expected_stats(self, row: Any) -> Array:
+        return (self._codes() == self._value(row)[..., None]).astype(float)
+
+    def m_step(self, stats: Array) -> Self:
+        return self.replace(probs=stats / jnp.sum(stats, -1, keepdims=True))

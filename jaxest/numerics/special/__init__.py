@@ -1,0 +1,18 @@
+"""Special functions whose values and derivatives are right in far tails and at limits."""
+
+from jaxest.numerics.special.elementary import (
+    half_deviance,
+    log1mexp,
+    log1mexp_of_log,
+    log1p_excess,
+    log_sigmoid,
+    sigmoid,
+)
+from jaxest.numerics.special.gamma import betaln, stirling_error
+from jaxest.numerics.special.incomplete import (
+    log_betainc,
+    log_betaincc,
+    log_gammainc,
+    log_gammaincc,
+    log_ndtr,
+)
