@@ -2,3 +2,5 @@
 
 from jaxest.core.simulate import simulate
 from jaxest.plots.figure import plot
+from jaxest.inference.derived import Derived, derive
+from jaxest.inference.sandwich import robust

@@ -26,6 +26,7 @@ class Source:
     """The data as the caller gave them, for columns that the likelihood does not read."""
 
     data: Any
+    member: int | None = None  # for a fit picked from a batch, whose data these are
 
 
 def _static(default: Any) -> Any:
@@ -212,9 +213,9 @@ class Fit(Result):
         solution, attempts, history = jax.tree.map(
             lambda x: x[index], (self.solution, self.attempts, self.history)
         )
-        return Fit(
-            self.problems.member(index), solution, attempts, history, self.method, self.errors
-        )
+        source = self.source and Source(self.source.data, index)
+        problems = self.problems.member(index)
+        return Fit(problems, solution, attempts, history, self.method, self.errors, source)
 
     def __iter__(self) -> Iterator["Fit"]:
         return (self[index] for index in range(len(self)))

@@ -1,0 +1,108 @@
+"""Estimates of functions of a model, with delta-method errors."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxest.core.constraints import Constraint
+from jaxest.core.links import wald_interval
+from jaxest.core.tables import Page, Result, tidy
+from jaxest.estimate.fit import Fit
+from jaxest.inference.guards import require_estimate
+from jaxest.inference.quantity import Linear, Shape, linearise, quantity_of
+from jaxest.runtime.tracing import is_tracer, namespace
+
+
+def derive(fit: Fit, fn: Any, *, constraint: Constraint | None = None) -> "Derived":
+    """The maximum likelihood estimate of a function of the model, with its standard error.
+
+    Args:
+        fit: A fit, single or batched. Robust errors carry over.
+        fn: A function of the model that returns a number, an array or a dict of them. A
+            parameter's name, or a list or dict of names and functions, works too.
+        constraint: The range of the result, such as `jx.positive`. Intervals then stay inside it.
+    """
+    require_estimate(fit, "derive", traceable=True)
+    quantity = quantity_of(fit, fn)
+    shape, linear = quantity.shape, linearise(fit, quantity)
+    if constraint is not None:
+        lower, upper = constraint.bounds(shape.lower.shape)
+        value = linear.value
+        if not is_tracer(value) and ((value < lower) | (value > upper)).any():
+            raise ValueError(f"The constraint says that the result is {constraint}, but it is not.")
+        shape = dataclasses.replace(shape, lower=lower, upper=upper)
+    return Derived(linear, shape, fit.errors)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Derived(Result):
+    """`value` and `se` have the shape of the function's result, after a batch's axis."""
+
+    linear: Linear
+    shape: Shape = dataclasses.field(metadata={"static": True})
+    errors: str = dataclasses.field(metadata={"static": True})
+
+    @property
+    def value(self) -> Any:
+        return self.shape.restore(self.linear.value)
+
+    @property
+    def flat_se(self) -> Any:
+        return namespace().sqrt((self.linear.root**2).sum(-1))
+
+    @property
+    def se(self) -> Any:
+        """NaN where the quantity depends on a parameter that has no Wald error."""
+        return self.shape.restore(self.flat_se)
+
+    @property
+    def names(self) -> list[str]:
+        """The name of each element, which labels `cov`."""
+        return self.shape.names
+
+    @property
+    def cov(self) -> Any:
+        root = self.linear.root
+        return root @ namespace().swapaxes(root, -1, -2)
+
+    def flat_conf_int(self, level: float) -> Any:
+        bounds = self.shape.lower, self.shape.upper
+        return wald_interval(self.linear.value, self.flat_se, level, *bounds)
+
+    def conf_int(self, *, level: float = 0.95) -> Any:
+        """Wald intervals. `jx.profile` is the better choice where the likelihood is skewed."""
+        return self.shape.restore(self.flat_conf_int(level), 1)
+
+    def __repr__(self) -> str:
+        return "Derived(traced)" if is_tracer(self.linear.value) else self.summary()
+
+    def _columns(self) -> Mapping[str, Sequence[Any]]:
+        lower, upper = np.moveaxis(self.flat_conf_int(0.95), -1, 0)
+        columns = {"estimate": self.linear.value, "se": self.flat_se}
+        return tidy(self.names, "quantity", **columns, lower=lower, upper=upper)
+
+    def _notes(self) -> list[str]:
+        notes = [f"Standard errors by the delta method, from {self.errors}."]
+        if np.any(self.linear.limited):
+            notes.append(
+                "A quantity that depends on a parameter on a boundary has no Wald error. "
+                "jx.profile gives its interval."
+            )
+        if np.any(self.linear.flat):
+            notes.append(
+                "A quantity that moves along a flat direction of the likelihood is not "
+                "identified: its estimate is arbitrary, and it has no error."
+            )
+        return notes
+
+    def _page(self) -> Page:
+        return Page("Derived quantities", at_95(self._columns()), self._notes())
+
+
+def at_95(table: Mapping[str, Any]) -> dict[str, Any]:
+    """The table with its limits headed for reading."""
+    return {f"95% {k}" if k in ("lower", "upper") else k: x for k, x in table.items()}

@@ -1,0 +1,126 @@
+"""Refit a fit's problems, each changed a little inside the kernel, so that no data are copied."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxest.core.problem import Problem
+from jaxest.estimate.climb import relabel
+from jaxest.estimate.fit import Fit
+from jaxest.estimate.pipeline import Run
+from jaxest.estimate.solution import Reason, Settings, Solution
+from jaxest.runtime.batch import Batch
+from jaxest.runtime.lanes import Kernel
+
+Change = Callable[[Problem, Any, Any], Problem]
+
+
+@dataclasses.dataclass(frozen=True)
+class Varied(Batch[Problem]):
+    """Member i is `change(problem, own[i], common)`, for member `origins[i]` of another batch."""
+
+    origins: Any = None
+    change: Any = None
+    own: Any = None
+    common: Any = None
+
+    def map(
+        self,
+        kernel: Kernel,
+        members: np.ndarray,
+        each: Any,
+        shared: Any = None,
+        progress: bool | None = False,
+    ) -> Any:
+        if len(members) == 1:  # a lone item would be compiled again, without its loop
+            twice = np.zeros(2, int)
+            return take(self.map(kernel, members[twice], take(each, twice), shared), slice(1))
+        return super().map(
+            _changing(kernel, self.change),
+            self.origins[members],
+            (take(self.own, members), each),
+            (self.common, shared),
+            progress,
+        )
+
+
+@functools.cache
+def _changing(kernel: Kernel, change: Change) -> Kernel:
+    @functools.wraps(kernel)
+    def changing(problem: Problem, each: tuple[Any, Any], shared: tuple[Any, Any]) -> Any:
+        return kernel(change(problem, each[0], shared[0]), each[1], shared[1])
+
+    return changing
+
+
+def varied(fit: Fit, origins: np.ndarray, change: Change, own: Any, common: Any = None) -> Varied:
+    """Variations on a fit's problems. `change` is a module-level function, like a kernel."""
+    batch = fit.problems
+    return Varied(batch.groups, batch.ranks, batch.places, origins, change, own, common)
+
+
+def take(tree: Any, index: Any) -> Any:
+    """`leaf[index]` for each leaf."""
+    return jax.tree.map(lambda x: x[index], tree)
+
+
+def put(tree: Any, index: Any, new: Any) -> Any:
+    """A copy of `tree` with `leaf[index]` replaced in each leaf."""
+
+    def replaced(old: np.ndarray, part: np.ndarray) -> np.ndarray:
+        copy = np.array(old)
+        copy[index] = part
+        return copy
+
+    return jax.tree.map(replaced, tree, new)
+
+
+def stacked(fit: Fit, tree: Any) -> Any:
+    """Arrays of a fit with an axis of datasets, which a single fit's lack."""
+    return jax.tree.map(lambda x: np.asarray(x) if fit.batched else np.asarray(x)[None], tree)
+
+
+def unstacked(fit: Fit, tree: Any) -> Any:
+    """The inverse of `stacked`."""
+    return tree if fit.batched else take(tree, 0)
+
+
+def warm(fit: Fit, origins: np.ndarray, free: np.ndarray | None = None) -> Solution:
+    """Starts for refits of these datasets: at `free`, or else at their estimates."""
+    start = take(stacked(fit, fit.solution._replace(basis=None, factor=None)), origins)
+    free = start.free if free is None else free.astype(start.free.dtype)
+    return start._replace(
+        origin=free,
+        free=free,
+        reason=np.full_like(start.reason, Reason.UNFINISHED),
+        iterations=np.zeros_like(start.iterations),
+    )
+
+
+def _align(problem: Problem, each: tuple[Solution, Array], _: None) -> Solution:
+    return relabel(problem, *each)
+
+
+def aligned(fit: Fit, origins: np.ndarray, solution: Solution) -> Solution:
+    """The solutions labelled like their datasets' estimates; unfinished where that moved them."""
+    if not Run(fit.problems, origins, Settings()).relabels:
+        return solution
+    return fit.problems.map(_align, origins, (solution, stacked(fit, fit.solution.values)[origins]))
+
+
+def refit(fit: Fit, batch: Varied, progress: bool | None = False) -> Solution:
+    """Fit each variation from its dataset's estimate, keeping the estimate's labels."""
+    items, origins = np.arange(len(batch.origins)), batch.origins
+    run = Run(batch, items, Settings(), progress=progress)
+    solution = run.solve(warm(fit, origins), relabelled=False)
+    relabelled = aligned(fit, origins, solution)
+    moved = np.flatnonzero((relabelled.free != solution.free).any(1) & np.isfinite(solution.loglik))
+    if len(moved):
+        start = warm(fit, origins[moved], relabelled.free[moved])
+        solution = put(solution, moved, Run(batch, moved, Settings()).solve(start, relabelled=False))
+    return solution

@@ -1,0 +1,109 @@
+"""What the verbs that treat rows one by one share: scores, weights and cluster labels."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import narwhals as nw
+import numpy as np
+from jax import Array
+
+from jaxest.core.columns import is_frame
+from jaxest.core.errors import DataError, listing, rows_named
+from jaxest.core.problem import Problem
+from jaxest.estimate.fit import Fit
+from jaxest.runtime.tracing import is_tracer
+from jaxest.solvers.derivatives import slopes_along
+
+
+def scores(problem: Problem, free: Array, basis: Array, columns: tuple[Array, ...]) -> Array:
+    """The derivative of each row's log density, or of each term, along each column of `basis`."""
+    mode = problem.form.mode
+    if not problem.form.rowwise:
+        terms = lambda u: problem.terms(problem.params(u))
+        return slopes_along(terms, free, basis, "reverse" if mode == "reverse" else "forward")
+
+    def score(row: tuple[Array, ...]) -> Array:
+        density = lambda u: problem.density(problem.params(u), row)
+        return slopes_along(density, free, basis, "forward" if mode == "forward" else "reverse")
+
+    return jax.vmap(score)(columns)
+
+
+def with_weights(problem: Problem, weights: Array) -> Problem:
+    """The problem with these weights. A row of weight zero must not limit the support."""
+    live = weights > 0
+    source = jnp.where(live, jnp.arange(len(weights)), jnp.argmax(live))
+    return problem.replace(columns=tuple(x[source] for x in problem.columns), weights=weights)
+
+
+def row_count(problem: Problem) -> int:
+    """How many rows one dataset was given with."""
+    return problem.rows if problem.length is None else int(problem.length)
+
+
+def host_weights(problem: Problem) -> np.ndarray:
+    """The weight of each stored row of one dataset, without compiling anything."""
+    weights = np.ones(problem.rows) if problem.weights is None else np.asarray(problem.weights)
+    return np.where(np.arange(problem.rows) < row_count(problem), weights, 0)
+
+
+def cluster_codes(fit: Fit, clusters: Any, lengths: list[int], live: Any = None) -> np.ndarray:
+    """Number the clusters of each dataset from zero: (datasets, longest), padded with zeros.
+
+    `live(k)` marks the rows of dataset k that count; the others need no label.
+    """
+    if isinstance(clusters, str):
+        clusters = _column(fit, clusters)
+    apart = fit.batched and len(clusters) == len(fit) and np.ndim(next(iter(clusters))) > 0
+    shared = None if apart else _numbered(clusters)
+    codes = np.zeros((len(lengths), max(lengths)), int)
+    for k, length in enumerate(lengths):
+        found = _numbered(clusters[k]) if shared is None else shared
+        if found.shape != (length,):
+            raise DataError(
+                f"clusters has shape {found.shape}, but needs one label for each of {length} rows."
+            )
+        counted = np.ones(length, bool) if live is None else live(k)[:length]
+        if len(unlabelled := np.flatnonzero(counted & (found < 0))):
+            raise DataError(f"The cluster label is missing in {rows_named(unlabelled.tolist())}.")
+        codes[k, :length][counted] = np.unique(found[counted], return_inverse=True)[1]
+    if not fit.batched and codes.max() == 0:
+        raise DataError("All rows are in one cluster. The spread between clusters needs several.")
+    return codes
+
+
+def _column(fit: Fit, name: str) -> Any:
+    def pick(data: Any) -> Any:
+        if is_frame(data):
+            data = nw.from_native(data, eager_only=True).to_dict()
+        if not isinstance(data, Mapping) or name not in data:
+            known = f" They have {listing(list(data), 12)}." if isinstance(data, Mapping) else ""
+            raise DataError(
+                f"clusters names {name!r}, which is not a column of the fit's data.{known} "
+                "An array with a label for each row works too."
+            )
+        return data[name]
+
+    if fit.source is None:
+        return pick(None)
+    data, member = fit.source.data, fit.source.member
+    if isinstance(data, list) and (fit.batched or member is not None):
+        return [pick(x) for x in data] if member is None else pick(data[member])
+    column = pick(data)
+    return column[member] if member is not None and np.ndim(column) > 1 else column
+
+
+def _numbered(labels: Any) -> np.ndarray:
+    """Labels of any kind as integers, with -1 where one is missing."""
+    if is_tracer(labels):
+        raise DataError("Cluster labels must be known when tracing: pass a NumPy array.")
+    array = np.asarray(labels.to_numpy() if hasattr(labels, "to_numpy") else labels)
+    array = array[:, 0] if array.shape[1:] == (1,) else array
+    if array.dtype != object:
+        return np.where(array != array, -1, np.unique(array, return_inverse=True)[1])
+    seen: dict[Any, int] = {}
+    missing = lambda x: x is None or type(x).__name__ == "NAType" or x != x
+    codes = [-1 if missing(x) else seen.setdefault(x, len(seen)) for x in array.ravel()]
+    return np.reshape(codes, array.shape)
