@@ -1,1 +1,2 @@
 """Public names."""
+from jaxest.core.sharding import shard

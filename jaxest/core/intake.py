@@ -15,6 +15,7 @@ from jaxest.core.padding import Table, cleaned, grouped, padded, stacked
 from jaxest.core.prior import as_penalties
 from jaxest.core.problem import Problem
 from jaxest.core.reading import Reader
+from jaxest.core.sharding import divided, unmarked
 from jaxest.runtime.batch import Batch, Places
 from jaxest.runtime.tracing import is_array, namespace
 
@@ -53,6 +54,7 @@ def take_in(
     if not isinstance(model, Model):
         hint = f" Create one: {model.__name__}()." if isinstance(model, type) else ""
         raise ModelError(f"The model must be an instance of jx.Model, not {model!r}.{hint}")
+    data, weights, mesh = unmarked(data, weights, is_rowwise(model) and not (mapped or as_given))
     ragged = "data" in mapped and isinstance(data, list)
     if ragged and not data:
         raise DataError("The batch has no datasets.")
@@ -99,13 +101,17 @@ def take_in(
         table = tables[members[0]]
         if ragged:
             table, length = stacked([tables[m] for m in members], as_given)
-        else:
+        elif mesh is None:
             table, length = padded(table, as_given)
-        table = cleaned(table, length, missing == "drop")
+        if mesh is None:
+            table = cleaned(table, length, missing == "drop")
+        else:
+            table, length = divided(table, mesh, missing == "drop", leaves)
         values, constants = table.form.layout.split(leaves, lead)
         problem = Problem(
             values, constants, tuple(table.columns), table.weights, length,
             as_penalties(prior, table.form.layout), table.form,
+            shards=1 if mesh is None else mesh.size,
         )  # fmt: skip
         ranks.append(_ranks(problem, len(lead)))
         if ragged and lead:

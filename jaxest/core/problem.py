@@ -28,6 +28,7 @@ class Problem:
     A row model's columns may be padded: only the first `length` rows count. Padding and rows of
     weight zero hold copies of a valid row. Each of `penalties` adds a function of the parameters
     and the model. A `careful` problem has finite derivatives at singular points, at some cost.
+    The rows lie in `shards` equal parts, each on a device of its own.
     """
 
     values: Array
@@ -38,6 +39,7 @@ class Problem:
     penalties: tuple[Callable[[Params, Any], Array], ...]
     form: Form = dataclasses.field(metadata={"static": True})
     careful: bool = dataclasses.field(default=False, metadata={"static": True})
+    shards: int = dataclasses.field(default=1, metadata={"static": True})
 
     def replace(self, **changes: Any) -> "Problem":
         return dataclasses.replace(self, **changes)
@@ -84,6 +86,10 @@ class Problem:
         return jnp.where(jnp.arange(self.rows) < self.length, weights, 0)
 
     def nobs(self) -> Array:
+        """The sum of the weights, or the number of a whole-data model's own terms."""
+        params = self.layout.unravel(self.values)
+        if not self.form.rowwise and self.model(params).defines("log_likelihood_terms"):
+            return jnp.asarray(jax.eval_shape(self.terms, params).size, float)
         return jnp.sum(self.row_weights())
 
     def density(self, params: Params, columns: tuple[Array, ...]) -> Array:
@@ -110,6 +116,13 @@ class Problem:
         """
         if not self.form.rowwise:
             return fn(self.columns, None)
+        if self.shards > 1 and self.rows % self.shards == 0:
+            # With an axis for the devices, each reads its own blocks and only the sums travel.
+            split = lambda x: x.reshape(self.shards, -1, *x.shape[1:])
+            own = lambda c, w: self.replace(columns=c, weights=w, length=None, shards=1)
+            parts = jax.tree.map(split, (self.columns, self.row_weights()))
+            sums = jax.vmap(lambda c, w: own(c, w).total(fn, stride))(*parts)
+            return jax.tree.map(lambda s: s.sum(0, dtype=s.dtype), sums)
         rows, size = self.rows, self.block
         if size == rows:
             plain = self.weights is None and self.length is None

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from tqdm.auto import tqdm
 
+from jaxest.runtime.mesh import is_spread, on_host
 from jaxest.runtime.tracing import tracing
 
 Kernel = Callable[..., Any]
@@ -21,6 +22,7 @@ _COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 _MAX_CHUNK = 1024
 _CHUNK_WORK = 1 << 19  # numbers per pass over a chunk; a chunk then takes some milliseconds
 _ACCELERATOR_WORK = 1 << 26
+_ACCELERATOR_LANES = 1 << 16  # a chunk waits for its slowest lane, which gets slower with the width
 
 
 class Load(NamedTuple):
@@ -39,12 +41,25 @@ def call(kernel: Kernel, *args: Any) -> Any:
     """Run a kernel once, compiled. Outside a trace the results are NumPy arrays."""
     if tracing():
         return kernel(*args)
-    return jax.tree.map(np.asarray, _jitted(kernel)(*args))
+    return jax.tree.map(on_host, _jitted(kernel)(*args))
 
 
 def workers() -> int:
     """The number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def local_devices() -> list[Any]:
+    """This process's devices, or only the one that `jax.default_device` names."""
+    chosen = jax.config.jax_default_device
+    if chosen is None or isinstance(chosen, str):
+        return jax.local_devices(backend=chosen)
+    return [chosen]
+
+
+def is_accelerator(device: Any) -> bool:
+    """Whether a device does best with wide lanes."""
+    return device.platform != "cpu"
 
 
 @functools.lru_cache(maxsize=512)
@@ -86,18 +101,25 @@ def run_items(
     leaves, structure = jax.tree.flatten(args)
     size = next(len(i) for i in index if i is not None)
     pairs = list(zip(leaves, index, strict=True))
-    if size == 1:
-        single = [x if i is None else x[i[0]] for x, i in pairs]
-        return jax.tree.map(lambda r: r[None], call(kernel, *jax.tree.unflatten(structure, single)))
 
-    devices = jax.local_devices()
-    if devices[0].platform == "cpu":
+    def alone(item: int) -> Any:
+        single = [x if i is None else x[i[item]] for x, i in pairs]
+        return call(kernel, *jax.tree.unflatten(structure, single))
+
+    if size == 1:
+        return jax.tree.map(lambda r: r[None], alone(0))
+    if not tracing() and any(i is None and is_spread(x) for x, i in pairs):
+        # One item already occupies every device, and all processes must keep the same order.
+        return jax.tree.map(lambda *r: np.stack(r), *map(alone, range(size)))
+
+    devices = local_devices()
+    if not is_accelerator(devices[0]):
         lanes, threads = load.lanes, max(workers(), len(devices))
         chunk = lanes * max(min(_CHUNK_WORK // load.work, _MAX_CHUNK) // lanes, 1)
     else:
         threads = 2 * len(devices)  # one chunk is copied while another runs
         share = 1 << (-(-size // len(devices)) - 1).bit_length()
-        lanes = chunk = min(max(_ACCELERATOR_WORK // load.work, 1), share)
+        lanes = chunk = min(max(_ACCELERATOR_WORK // load.work, 1), share, _ACCELERATOR_LANES)
     looped = _looped(kernel, structure, tuple(i is not None for i in index), lanes)
 
     if tracing():
@@ -111,9 +133,10 @@ def run_items(
 
     def launch(first: int, count: int) -> Any:
         items = np.minimum(np.arange(first, first + chunk), first + max(count, 1) - 1)
-        home = shared[first // stride % len(devices)]
-        picked = [h if i is None else _take(x, i[items]) for (x, i), h in zip(pairs, home)]  # noqa: B905
-        return compiled(-(-count // lanes), *picked)
+        turn = first // stride % len(devices)
+        picked = [h if i is None else _take(x, i[items]) for (x, i), h in zip(pairs, shared[turn])]  # noqa: B905
+        # The count decides the device even for a kernel that shares nothing.
+        return compiled(jax.device_put(np.int32(-(-count // lanes)), devices[turn]), *picked)
 
     # An empty chunk compiles the kernel once, before the threads could each do so.
     results = jax.tree.map(lambda r: np.empty((size, *r.shape[1:]), r.dtype), launch(0, 0))
