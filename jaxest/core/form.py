@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxest.core.errors import DataError, ModelError, listing
+from jaxest.core.latent import conditional, has_latent, places_nodes
 from jaxest.core.layout import Layout, Skeleton, params_of
 from jaxest.numerics.jaxprs import equations, used_inputs
 from jaxest.solvers.derivatives import Mode
@@ -51,6 +52,8 @@ class Form:
     mode: Mode
     sequential: bool  # whether the likelihood loops, so that wide lanes pay
     row_work: int
+    approximate: bool = False  # whether the likelihood has a sum or quadrature that may be coarse
+    refinement: int = 0  # how many times that has been given more nodes
 
     def assemble(self, columns: Sequence[Any], lead: tuple[int, ...] = ()) -> Any:
         """A row, or with `lead` several, from the used columns. Zeros stand for the others."""
@@ -161,6 +164,8 @@ def _analyse(
             method = lambda v, c, data, hook=hook: getattr(build(v, c), hook)(data)
             method = method if whole or rowwise else jax.vmap(method, (None, None, 0))
             trace(method, lead if whole else (), values, constants)
+    if rowwise and has_latent(model):
+        trace(lambda v, c, row: conditional(build(v, c), row), (), values, constants)
 
     found = list(equations(jaxpr))
     names = {equation.primitive.name for equation in found}
@@ -173,9 +178,12 @@ def _analyse(
     sizes = [math.prod(getattr(v.aval, "shape", ())) for e in found for v in e.outvars]
     kept = tuple(k for k, needed in zip(arrays, used, strict=True) if needed)
     width = sum(math.prod(leaves[k].shape) for k in kept)
+    approximate = any(map(places_nodes, found))
+    if approximate:  # each node needs room of its own
+        width += max(sizes)
     form = Form(
         layout, structure, leaves, kept, rowwise, model.accepts_missing, model.defines("canonical"),
         model.default_restarts if layout.unset else 1, mode, sequential,
-        max(width, 1) + (layout.free_size if rowwise else 0),
+        max(width, 1) + (layout.free_size if rowwise else 0), approximate,
     )  # fmt: skip
     return form, max(sizes, default=1)

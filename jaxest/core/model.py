@@ -15,6 +15,7 @@ from jax import Array
 from jaxest.core.columns import as_arrays
 from jaxest.core.constraints import Constraint, real
 from jaxest.core.errors import ModelError
+from jaxest.core.latent import has_latent, marginal_log_prob
 from jaxest.runtime.tracing import is_tracer
 
 
@@ -118,13 +119,16 @@ class Model(eqx.Module):
 
     def defines(self, method: str) -> bool:
         """Whether the model has its own `method`. A wrapper answers for what it wraps."""
-        return getattr(type(self), method) is not getattr(Model, method)
+        own = getattr(type(self), method) is not getattr(Model, method)
+        return own or (method == "log_prob" and has_latent(self))
 
     def _lacks(self, method: str) -> ModelError:
         return ModelError(f"{type(self).__name__} does not define {method}.")
 
     def log_prob(self, row: Any) -> Array:
-        """The log density of one row, a scalar."""
+        """The log density of one row, a scalar. By default `complete_log_prob` summed over z."""
+        if self.defines("complete_log_prob") or self.defines("latent"):
+            return marginal_log_prob(self, row)
         raise self._lacks("log_prob(row) or log_likelihood(data)")
 
     def log_likelihood(self, data: Any) -> Array:
@@ -153,6 +157,18 @@ class Model(eqx.Module):
     def m_step(self, stats: Any) -> Self:
         """The M-step: the next model, given the statistics of the E-step."""
         raise self._lacks("m_step(stats)")
+
+    def expected_log_likelihood(self, stats: Any) -> Array:
+        """Q, given the statistics of the E-step. `jx.em` maximises it in place of `m_step`."""
+        raise self._lacks("expected_log_likelihood(stats)")
+
+    def complete_log_prob(self, row: Any, z: Array) -> Array:
+        """The joint log density of one row and one value of its latent variable, a scalar."""
+        raise self._lacks("complete_log_prob(row, z)")
+
+    def latent(self, row: Any) -> Any:
+        """The values that this row allows for z: a `jx.Finite`, `jx.Count` or `jx.Continuous`."""
+        raise self._lacks("latent(row)")
 
     def sample(self, key: Array, row: Any = None) -> Any:
         """Draw one row. `row` supplies covariates, and a dict that is drawn is merged into it."""

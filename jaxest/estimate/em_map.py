@@ -1,32 +1,84 @@
 """One step of EM on a problem."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxest.core.errors import ModelError
+from jaxest.core.form import is_rowwise, scalar
+from jaxest.core.latent import has_latent
+from jaxest.core.latent_steps import Expectations, completed
 from jaxest.core.layout import Params
 from jaxest.core.problem import Problem, weighted_sum
+from jaxest.estimate.solution import default_tolerance
+from jaxest.solvers.derivatives import Local, expand
+from jaxest.solvers.newton import Outcome, ascend
+
+_M_STEP_ITERATIONS = 50
+
+
+class Surrogate(NamedTuple):
+    """The log-likelihood at some parameters, and the expansion of their Q plus the log prior."""
+
+    loglik: Array
+    expand: Callable[[Array, Array], Local]
+
+
+def writes_e_step(model: Any) -> bool:
+    """Whether the model has an E-step of its own."""
+    return bool(model.defines("expected_stats") or model.defines("e_step"))
+
+
+def derives_e_step(model: Any) -> bool:
+    """Whether an E-step follows from the model's complete-data density."""
+    return has_latent(model) and is_rowwise(model)
+
+
+def _writes_q(model: Any) -> bool:
+    return writes_e_step(model) and model.defines("expected_log_likelihood")
+
+
+def has_q(model: Any) -> bool:
+    """Whether there is a Q for a numerical M-step to maximise."""
+    return _writes_q(model) or derives_e_step(model)
+
+
+def has_steps(model: Any) -> bool:
+    """Whether EM has anything to iterate."""
+    return has_q(model) or (writes_e_step(model) and model.defines("m_step"))
 
 
 def require_steps(model: Any) -> None:
     """Refuse a model that gives EM nothing to iterate."""
-    expects = any(map(model.defines, ("expected_stats", "e_step")))
-    if not (expects and model.defines("m_step")):
+    if not has_steps(model):
         raise ModelError(
-            f"jx.em needs expected_stats(row) or e_step(data), and m_step(stats), from "
-            f"{type(model).__name__}; or complete_log_prob(row, z) and latent(row) to derive "
-            "them. jx.mle needs only the likelihood."
+            f"jx.em needs expected_stats(row) or e_step(data), and m_step(stats) or "
+            f"expected_log_likelihood(stats), from {type(model).__name__}; or "
+            "complete_log_prob(row, z) and latent(row) to derive them. jx.mle needs only the "
+            "likelihood."
         )
+
+
+def maximises_numerically(problem: Problem) -> bool:
+    """Whether Newton's method is the M-step. Unlike `m_step`, it heeds priors and fixed values."""
+    layout = problem.layout
+    model = layout.build(dict.fromkeys(layout.slots, 0.0), problem.constants)
+    restricted = bool(problem.penalties) or bool(layout.held.any())
+    return has_q(model) and (restricted or not model.defines("m_step"))
 
 
 def expectation(problem: Problem, params: Params) -> tuple[Array, Any]:
     """The log-likelihood and the E-step's statistics, from one pass over the data."""
     model, form = problem.model(params), problem.form
     if model.defines("e_step"):
+        if model.defines("block_stats") and not form.rowwise:
+            return model.block_stats(problem.data(), None)
         return problem.loglik(params), model.e_step(problem.data())
+    if not writes_e_step(model):
+        return problem.loglik(params), Expectations(problem, params)
 
     def block(columns: tuple[Array, ...], weights: Array | None) -> tuple[Array, Any]:
         if model.defines("block_stats"):
@@ -40,10 +92,42 @@ def expectation(problem: Problem, params: Params) -> tuple[Array, Any]:
     return problem.total(block)
 
 
+def surrogate(problem: Problem, params: Params) -> Surrogate:
+    """The E-step, as the function of free coordinates that an M-step maximises."""
+    if not _writes_q(problem.model(params)):
+        return Surrogate(problem.loglik(params), completed(problem, params).expand)
+    loglik, stats = expectation(problem, params)
+
+    def q(free: Array) -> Array:
+        new = problem.params(free)
+        value = problem.model(new).expected_log_likelihood(stats)
+        return scalar(value, "expected_log_likelihood") + problem.penalty(new)
+
+    return Surrogate(loglik, lambda point, basis: expand(q, point, basis, problem.form.mode))
+
+
+def written_step(problem: Problem, params: Params) -> tuple[Array, Array]:
+    """The log-likelihood, and the flat values that the model's own `m_step` proposes."""
+    loglik, stats = expectation(problem, params)
+    return loglik, problem.layout.flatten(problem.model(params).m_step(stats), "m_step")
+
+
+def _numerical_step(problem: Problem, values: Array) -> tuple[Array, Array]:
+    layout = problem.layout
+    if layout.free_size == 0:
+        return problem.loglik(layout.unravel(values)), values
+    q = surrogate(problem, layout.unravel(values))
+    limits = jnp.asarray(_M_STEP_ITERATIONS), jnp.asarray(default_tolerance())
+    ascent = ascend(q.expand, layout.evaluable(values), jnp.asarray(layout.logarithmic), *limits)
+    stuck = (ascent.outcome == Outcome.NO_VALUE) | (ascent.outcome == Outcome.NO_SLOPE)
+    return q.loglik, jnp.where(stuck, values, layout.ravel(problem.params(ascent.point)))
+
+
 def em_step(problem: Problem, values: Array) -> tuple[Array, Array]:
     """The objective at `values`, and the values after one step."""
-    layout = problem.layout
-    params = layout.unravel(values)
-    loglik, stats = expectation(problem, params)
-    stepped = layout.flatten(problem.model(params).m_step(stats), "m_step")
-    return loglik + problem.penalty(params), jnp.where(layout.held, values, stepped)
+    params = problem.layout.unravel(values)
+    if maximises_numerically(problem):
+        loglik, stepped = _numerical_step(problem, values)
+    else:
+        loglik, stepped = written_step(problem, params)
+    return loglik + problem.penalty(params), jnp.where(problem.layout.held, values, stepped)

@@ -1,0 +1,56 @@
+"""The E-step of a whole dataset, derived from the complete-data density."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+from jaxest.core import latent
+from jaxest.core.layout import Params
+from jaxest.core.problem import Problem, weighted_sum
+
+
+def each_row(problem: Problem, params: Params, fn: Callable[[Any, Any], Any]) -> Any:
+    """`fn(model, row)` for each stored row, a block at a time and at the problem's refinement."""
+    one = lambda columns: fn(problem.model(params), problem.form.assemble(columns))
+    with latent.refinement(problem.form.refinement):
+        if problem.block == problem.rows:
+            return jax.vmap(one)(problem.columns)
+        return lax.map(one, problem.columns, batch_size=problem.block)
+
+
+@dataclasses.dataclass(frozen=True)
+class Expectations:
+    """What `m_step` gets from a derived E-step: sums of anything, given the data."""
+
+    problem: Problem
+    params: Params
+
+    def sum(self, fn: Callable[[Any, Array], Any]) -> Any:
+        """The weighted sum over rows of E[fn(row, Z) | row]. `fn` may return a pytree."""
+        expect = lambda model, row: latent.conditional_mean(model, row, fn)
+        weights = self.problem.row_weights()
+        rows = each_row(self.problem, self.params, expect)
+        return jax.tree.map(lambda x: weighted_sum(x, weights), rows)
+
+    def mean(self, fn: Callable[[Any, Array], Any]) -> Any:
+        """The same sum, divided by the total weight."""
+        return jax.tree.map(lambda x: x / self.problem.nobs(), self.sum(fn))
+
+
+class _Completed(Problem):
+    """A problem whose last two columns hold each row's nodes and their probabilities."""
+
+    def density(self, params: Params, columns: tuple[Array, ...]) -> Array:
+        *row, points, probabilities = columns
+        terms = latent.terms(self.model(params), self.form.assemble(row), points)
+        return latent.average(terms, probabilities)
+
+
+def completed(problem: Problem, params: Params) -> Problem:
+    """The problem whose objective is Q, the complete-data one as expected under `params`."""
+    fields = {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
+    columns = problem.columns + each_row(problem, params, latent.conditional)
+    return _Completed(**fields | {"columns": columns})
