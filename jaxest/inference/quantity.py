@@ -151,8 +151,10 @@ def differentiate(problem: Problem, values: Array, function: Traced) -> tuple[Ar
     """The function, and its derivatives in each flat value."""
     layout = problem.layout
     at = lambda moved: function(layout.natural(moved, values), problem.constants)
-    gradient = (jax.jacrev if function.mode == "reverse" else jax.jacfwd)(at)(values)
-    return at(values), jnp.where(layout.held, 0, gradient)
+    value = at(values)
+    backward = function.mode == "reverse" or (function.mode == "mixed" and 4 * value.size < layout.size)
+    gradient = (jax.jacrev if backward else jax.jacfwd)(at)(values)
+    return value, jnp.where(layout.held, 0, gradient)
 
 
 def information_factor(problem: Problem, solution: Solution, _: None = None) -> Array:

@@ -26,7 +26,7 @@ class _Code:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Traced:
-    """A function with one array for its result. `mode` is how it can be differentiated."""
+    """A function with one array for its result. A `mode` of 'mixed' allows any derivative."""
 
     constants: list[Any]
     literals: np.ndarray  # kept out of the code, so that a loop over quantiles compiles once
@@ -40,13 +40,11 @@ class Traced:
         jaxpr = closed.jaxpr
         literals = [atom.val for e in jaxpr.eqns for atom in e.invars if _is_float(atom)]
         names = {equation.primitive.name for equation in equations(jaxpr)}
-        inputs, outputs = (sum(v.aval.size for v in vs) for vs in (jaxpr.invars, jaxpr.outvars))
-        backward = "custom_vjp_call" in names or ("while" not in names and 4 * outputs < inputs)
         return Traced(
             [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts],
             np.array(literals, float),
             _Code(_fingerprint(jaxpr, lifted=True), jaxpr),
-            "reverse" if backward else "forward",
+            "reverse" if "custom_vjp_call" in names else "forward" if "while" in names else "mixed",
         )
 
     def __call__(self, *args: Any) -> Array:
