@@ -1,1 +1,5 @@
 """Public names."""
+
+from jaxest.models.hmm import HMM
+from jaxest.models.hmm_sequences import Sequences
+from jaxest.models.mixture import Mixture

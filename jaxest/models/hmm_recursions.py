@@ -153,7 +153,7 @@ def safe_log(p: Array) -> Array:
     return jnp.where(p > 0, jnp.log(jnp.where(p > 0, p, 1)), -np.inf)
 
 
-def _log_sum(logs: Array) -> Array:
+def log_sum(logs: Array) -> Array:
     """logsumexp over the first axis, with finite derivatives where every term is impossible."""
     top = lax.stop_gradient(jnp.max(logs, 0))
     top = jnp.where(jnp.isfinite(top), top, 0)
@@ -164,9 +164,9 @@ def log_terms(log_initial: Array, log_transition: Array, logs: Array, first: Arr
     """As `scaled_terms`, from `logs` of shape (size, k). It is slower, but safe with zeros."""
 
     def advance(filtered: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        predicted = _log_sum(filtered[:, None] + log_transition)
+        predicted = log_sum(filtered[:, None] + log_transition)
         joint = jnp.where(step[1], log_initial, predicted) + step[0]
-        term = _log_sum(joint)
+        term = log_sum(joint)
         return joint - jnp.maximum(term, jnp.finfo(term.dtype).min), term
 
     return lax.scan(advance, jnp.zeros(len(log_initial)), (logs, first))[1]

@@ -1,0 +1,126 @@
+"""Gaussian components: restricted covariances, and an E-step by matrix products."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxest.core.constraints import positive
+from jaxest.core.model import param
+from jaxest.models.families.base import Family
+from jaxest.models.mixture_components import Stack
+from jaxest.numerics.special.elementary import LOG_ROOT_TWO_PI
+from jaxest.solvers.linalg import cholesky_pair
+
+
+class DiagonalNormal(Family):
+    """Independent normal columns. `cov` holds their variances, or one for all if `spherical`."""
+
+    accepts_missing: ClassVar[bool] = True
+    support: ClassVar[str] = "a vector of finite numbers, with NaN for any that are missing"
+    loc: Array = param()
+    cov: Array = param(positive)
+    spherical: bool = False
+
+    def _gaps(self, row: Any) -> tuple[Array, Array]:
+        x = self._vector(row, self._set_parameters()[0])
+        seen = ~jnp.isnan(x)
+        return jnp.where(seen, x - self.loc, 0), seen.astype(float)
+
+    def log_prob(self, row: Any) -> Array:
+        gaps, seen = self._gaps(row)
+        return -jnp.sum(gaps**2 / (2 * self.cov) + seen * (jnp.log(self.cov) / 2 + LOG_ROOT_TWO_PI))
+
+    def in_support(self, row: Any) -> Array:
+        return ~jnp.isinf(self._value(row)).any(-1)
+
+    def sample(self, key: Array, row: Any = None) -> Array:
+        return self.loc + jnp.sqrt(self.cov) * jax.random.normal(key, self.loc.shape)
+
+    def expected_value(self, row: Any = None) -> Array:
+        return self.loc
+
+    def start(self, data: Any, key: Array) -> Self:
+        x = self._vectors(data)
+        variances = jnp.nanvar(x, 0)
+        return self._fill(
+            loc=jnp.nanmean(x, 0), cov=variances.mean() if self.spherical else variances
+        )
+
+    def expected_stats(self, row: Any) -> tuple[Array, Array, Array]:
+        gaps, seen = self._gaps(row)
+        return seen, gaps, gaps**2
+
+    def m_step(self, stats: tuple[Array, Array, Array]) -> Self:
+        counts, gaps, squares = stats
+        shift = gaps / jnp.where(counts > 0, counts, 1)
+        squares = jnp.maximum(squares - gaps * shift, 0)
+        if self.spherical:
+            counts, squares = counts.sum(), squares.sum()
+        return self.replace(
+            loc=self.loc + shift, cov=jnp.where(counts > 0, squares / counts, self.cov)
+        )
+
+
+class Normals(Stack):
+    """Normal components of one variable, which may share their scale."""
+
+    @property
+    def closed(self) -> bool:
+        return self.shared in ((), ("scale",))
+
+    def pooled(self, values: Array, shares: Array) -> Array:
+        if self.shared != ("scale",):
+            return super().pooled(values, shares)
+        return jnp.sqrt(super().pooled(values**2, shares))
+
+
+class Gaussians(Stack):
+    """Multivariate normal components, which may share their covariance."""
+
+    @property
+    def closed(self) -> bool:
+        return self.shared in ((), ("cov",) * (not isinstance(self.family, DiagonalNormal)))
+
+    def widths(self) -> Array:
+        def width(model: Any) -> Array:
+            variances = model.cov if isinstance(model, DiagonalNormal) else model.cov.diagonal()
+            return jnp.sqrt(variances) * jnp.ones_like(model.loc)
+
+        return self.map(width)
+
+    def _by_products(self, rows: Any) -> bool:
+        return isinstance(rows, jax.Array) and not getattr(self.family, "incomplete", True)
+
+    def _whitened(self, rows: Array) -> tuple[Array, Array, Array, Array, Array]:
+        """The centred rows (d, n) and means, each R with cov = R'R, its inverse, and z (k, d, n).
+
+        The rows are whitened before they are squared. Expanding the square first would lose
+        twice as many digits, which for distant clusters is all of them.
+        """
+        loc, (roots, inverses) = self.map(lambda model: (model.loc, cholesky_pair(model.cov)))
+        k, d = loc.shape
+        centre = loc.mean(0, keepdims=True)
+        x, loc = (self.family._vector(rows, loc).reshape(-1, d) - centre).T, loc - centre
+        z = (inverses.mT.reshape(k * d, d) @ x).reshape(k, d, -1)
+        return x, loc, roots, inverses, z - jnp.sum(loc[..., None] * inverses, 1)[..., None]
+
+    def block_log_probs(self, rows: Any, lead: int = 1) -> Array:
+        if not self._by_products(rows):
+            return super().block_log_probs(rows, lead)
+        *_, inverses, z = self._whitened(rows)
+        heights = jnp.sum(jnp.log(jnp.diagonal(inverses, 0, 1, 2)) - LOG_ROOT_TWO_PI, 1)
+        return (heights[:, None] - jnp.sum(z * z, 1) / 2).reshape(-1, *rows.shape[:lead])
+
+    def statistics(self, rows: Any, shares: Array) -> Any:
+        if not self._by_products(rows):
+            return super().statistics(rows, shares)
+        x, loc, roots, _, z = self._whitened(rows)  # the compiler shares this with the densities
+        k, d, n = z.shape
+        shares = shares.reshape(k, n)
+        ones = jnp.ones((1, n), x.dtype)
+        sums = (z * shares[:, None]).reshape(k * d, n) @ jnp.concatenate([x, ones]).T
+        sums = roots.mT @ sums.reshape(k, d, d + 1)
+        gaps = sums[..., d]
+        return shares.sum(1), gaps, sums[..., :d] - gaps[..., None] * loc[:, None]

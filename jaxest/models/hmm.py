@@ -1,0 +1,350 @@
+"""Hidden Markov models with any emissions."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxest.core.columns import as_arrays, is_frame
+from jaxest.core.constraints import simplex
+from jaxest.core.errors import DataError, ModelError
+from jaxest.core.keys import key_data, key_for
+from jaxest.core.model import param
+from jaxest.core.problem import Problem
+from jaxest.models import hmm_recursions as recursions
+from jaxest.models import mixture_collapse
+from jaxest.models.hmm_recursions import Lanes, Posterior, safe_log
+from jaxest.models.hmm_sequences import Sequences, beginnings, columns_of, joined, lists_sequences
+from jaxest.models.mixture_arguments import VECTOR_FAMILIES, as_components
+from jaxest.models.mixture_base import Labelled, given_model
+from jaxest.models.mixture_starts import completed, started
+from jaxest.runtime.tracing import is_tracer, namespace
+
+
+class _Steps(NamedTuple):
+    """Every step in one flat table, and the shape that they came in."""
+
+    rows: Any
+    first: Array
+    seen: Array | None  # None if no step can be missing
+    shape: tuple[int, ...]
+
+
+class HMM(Labelled):
+    """A Markov chain of hidden states, each of which emits rows from its own component.
+
+    The data are one sequence with its steps on the first axis, a list of sequences of any
+    lengths, or an array with an extra first axis of sequences.
+
+    Args:
+        emission: One model, whose parameters gain a first axis of length `k`; or a list of models.
+        k: The number of states, unless another argument shows it.
+        transition: Row i holds the probabilities of the next state, given state i.
+        initial: The distribution of a sequence's first state. It is estimated, unless it is
+            "stationary" or "uniform".
+        covariance: For normal emissions, "full", "tied", "diagonal" or "spherical".
+        shared: Names of parameters that the states have in common.
+        sequence: The column of a table that says which sequence each row belongs to.
+        gaps: Whether a step with NaN is one that was not observed, and not an error.
+    """
+
+    transition: Array = param(simplex)
+    initial: Array | None = param(simplex)
+    sequence: str | None
+    gaps: bool
+    has_zeros: bool
+
+    def __init__(
+        self,
+        emission: Any,
+        k: int | None = None,
+        *,
+        transition: Any = None,
+        initial: Any = None,
+        covariance: str = "full",
+        shared: str | Sequence[str] = (),
+        sequence: str | None = None,
+        gaps: bool = False,
+    ) -> None:
+        if isinstance(initial, str) and initial not in ("stationary", "uniform"):
+            raise ModelError(f"initial takes probabilities, 'stationary' or 'uniform', not {initial!r}.")
+        self.parts = as_components(
+            emission, k, covariance, shared, transition=transition, initial=initial
+        )
+        if transition is not None and np.shape(transition) != (self.k, self.k):
+            raise ModelError(f"transition must be a square matrix, not {np.shape(transition)}.")
+        if initial is None and transition is not None and not self.parts.needs_start:
+            initial = np.full(self.k, 1 / self.k)
+        self.transition, self.initial = transition, initial
+        self.sequence, self.gaps = sequence, gaps
+        given = [x for x in jax.tree.leaves((transition, initial)) if not isinstance(x, str)]
+        self.has_zeros = any(not is_tracer(x) and not np.all(x) for x in given)
+
+    @property
+    def accepts_missing(self) -> bool:  # type: ignore[override]
+        return self.gaps or all(kind.accepts_missing for kind in self.parts.kinds())
+
+    def _is(self, rule: str) -> bool:
+        return isinstance(self.initial, str) and self.initial == rule
+
+    def defines(self, method: str) -> bool:
+        closed = self.parts.closed and not self._is("stationary")
+        answers = {
+            "m_step": closed,
+            "expected_log_likelihood": not closed,
+            "canonical": self.parts.exchangeable,
+        }
+        if method in ("in_support", "sample_data"):
+            return self.parts.all_define(method.removesuffix("_data"))
+        return answers[method] if method in answers else super().defines(method)
+
+    def stationary(self) -> Array:
+        """The distribution of the state in the long run."""
+        # Eliminating one state at a time (Grassmann, Taksar and Heyman) never subtracts.
+        matrix, columns = jnp.asarray(self.transition), []
+        for n in range(self.k - 1, 0, -1):
+            columns.append(matrix[:n, n] / jnp.sum(matrix[n, :n]))
+            matrix = matrix[:n, :n] + jnp.outer(columns[-1], matrix[n, :n])
+        odds = jnp.ones(1)
+        for column in reversed(columns):
+            odds = jnp.append(odds, jnp.sum(odds * column))
+        return odds / odds.sum()
+
+    def _initial(self) -> Array:
+        if self._is("uniform"):
+            return jnp.full(self.k, 1 / self.k)
+        return self.stationary() if self._is("stationary") else jnp.asarray(self.initial)
+
+    @property
+    def _emits_vectors(self) -> bool:
+        return isinstance(self.parts.kinds()[0], VECTOR_FAMILIES)
+
+    def prepare_data(self, data: Any) -> tuple[Self, Any]:
+        first = None
+        if lists_sequences(data, self._emits_vectors):
+            data = joined([self._unframed(sequence) for sequence in data])
+        if isinstance(data, Sequences):
+            data, first = data
+        elif self.sequence is not None:
+            data, first = beginnings(data, self.sequence)
+            data = self._unframed(data, True)
+        parts, data = self.parts.prepare_data(self._unframed(data))
+        return self.replace(parts=parts), data if first is None else Sequences(data, first)
+
+    def _unframed(self, data: Any, table: bool = False) -> Any:
+        """A frame as a matrix if its rows are vectors. Its columns are never sequences."""
+        if not (table or is_frame(data)):
+            return data
+        columns = columns_of(data)
+        if not self._emits_vectors:
+            return columns
+        arrays = as_arrays(columns)
+        if text := [name for name in columns if arrays[name] is None]:
+            raise DataError(f"Column {text[0]!r} does not hold numbers.")
+        parts = [arrays[name] for name in columns]
+        return parts[0] if len(parts) == 1 and parts[0].ndim > 1 else namespace().stack(parts, -1)
+
+    def _emits_numbers(self, x: Array) -> bool:
+        """Whether the emission's density acts on each element of an array alone."""
+
+        def density(x: Array) -> Array:
+            model = completed(self.components[0], jnp.ravel(x), jax.random.key(0))
+            return model.log_prob(x[0])
+
+        try:
+            return jax.eval_shape(density, x).shape == x.shape[1:]
+        except (TypeError, ValueError, IndexError):
+            return False
+
+    def _steps(self, data: Any) -> _Steps:
+        rows, first = data if isinstance(data, Sequences) else (data, None)
+        rows = jax.tree.map(jnp.asarray, rows)
+        shape = jax.tree.leaves(rows)[0].shape[:1]
+        if isinstance(rows, jax.Array) and rows.ndim > 1:
+            if self._emits_vectors:
+                shape = rows.shape[:-1]
+            elif self._emits_numbers(rows):
+                shape = rows.shape[:-1] if rows.shape[-1] == 1 else rows.shape
+                rows = rows.reshape(shape)
+        if len(shape) > 2 or (first is not None and len(shape) > first.ndim):
+            raise DataError(
+                f"The data have shape {rows.shape}, too many axes for sequences of this emission. "
+                "For steps that are vectors use jx.MultivariateNormal(); for several datasets, "
+                "pass batched=True."
+            )
+        if first is None:
+            first = jnp.broadcast_to(jnp.arange(shape[-1]) == 0, shape)
+        shape = first.shape
+        rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(shape) :]), rows)
+        seen = None
+        if self.gaps and not all(kind.accepts_missing for kind in self.parts.kinds()):
+            seen = ~jnp.stack([_absent(x) for x in jax.tree.leaves(rows)]).any(0)
+            # A step that was observed stands in for the others, which then get no weight.
+            source = jnp.where(seen, jnp.arange(len(seen)), jnp.argmax(seen))
+            rows = jax.tree.map(lambda x: x[source], rows)
+        return _Steps(rows, jnp.ravel(first) > 0, seen, shape)
+
+    def _folded(self, steps: _Steps) -> tuple[Lanes, Any, Any, Array]:
+        """The lanes; and in them the rows, which were seen, and each state's log density."""
+        lanes = Lanes(len(steps.first), 1, True) if self.has_zeros else Lanes.of(steps.shape, self.k)
+        rows, seen = jax.tree.map(lanes.fold, (steps.rows, steps.seen))
+        logs = self.parts.block_log_probs(rows, 2).swapaxes(0, 1)
+        return lanes, rows, seen, logs if seen is None else jnp.where(seen[:, None], logs, 0)
+
+    def log_likelihood_terms(self, data: Any) -> Array:
+        steps = self._steps(data)
+        lanes, _, _, logs = self._folded(steps)
+        chain = self._initial(), jnp.asarray(self.transition)
+        if self.has_zeros:
+            return recursions.log_terms(*map(safe_log, chain), logs[..., 0], steps.first)
+        return recursions.scaled_terms(*chain, logs, steps.first, lanes)
+
+    def log_likelihood(self, data: Any) -> Array:
+        model, data = self.prepare_data(data)
+        return jnp.sum(model.log_likelihood_terms(as_arrays(data)))
+
+    def block_stats(self, rows: Any, weights: Any) -> tuple[Array, Any]:
+        steps = self._steps(rows)
+        lanes, rows, seen, logs = self._folded(steps)
+        chain = self._initial(), jnp.asarray(self.transition)
+        if self.has_zeros:
+            found = recursions.log_posterior(*chain, logs[..., 0], steps.first)
+        else:
+            found = recursions.scaled_posterior(*chain, logs, steps.first, lanes)
+        shares = (found.states if seen is None else found.states * seen[:, None]).swapaxes(0, 1)
+        if not self.defines("m_step"):
+            return found.loglik, (found.starts, found.moves, shares, rows)
+        own = self.parts.statistics(rows, shares)
+        return found.loglik, (found.starts, found.moves, shares.sum((1, 2)), own)
+
+    def e_step(self, data: Any) -> Any:
+        return self.block_stats(data, None)[1]
+
+    def m_step(self, stats: Any) -> Self:
+        starts, moves, counts, own = stats
+        leaving = moves.sum(1, keepdims=True)
+        return self.replace(
+            parts=self.parts.stepped(own, counts),
+            transition=jnp.where(leaving > 0, moves / leaving, self.transition),
+            initial=self.initial if isinstance(self.initial, str) else starts / starts.sum(),
+        )
+
+    def expected_log_likelihood(self, stats: Any) -> Array:
+        starts, moves, shares, rows = stats
+        logs = safe_log(self._initial()), safe_log(self.transition), self.parts.block_log_probs(rows, 2)
+        pairs = zip((starts, moves, shares), logs, strict=True)
+        return sum(jnp.sum(count * jnp.where(count > 0, log, 0)) for count, log in pairs)
+
+    def start(self, data: Any, key: Array) -> Self:
+        k, parts, shares = self.k, self.parts, jnp.full(self.k, 1 / self.k)
+        if parts.needs_start:
+            steps = self._steps(data)
+            rows = steps.rows
+            if steps.seen is not None:
+                index = jnp.nonzero(steps.seen, size=len(steps.seen))[0]
+                index = index[jnp.arange(len(index)) % jnp.maximum(steps.seen.sum(), 1)]
+                rows = jax.tree.map(lambda x: x[index], rows)
+            parts, shares = started(parts, rows, key)
+        if self.parts.unplaced and self.transition is None:
+            order = parts.order()
+            parts, shares = parts.permuted(order), shares[order]
+        # With one sequence, each choice of the first state has a local maximum of its own.
+        stay, favourite = jax.random.uniform(jax.random.fold_in(key, 1), (2,))
+        initial = 0.98 * (np.arange(k) == (favourite * k).astype(int)) + 0.02 / k
+        transition = 0.9 * stay * jnp.eye(k) + (1 - 0.9 * stay) * shares[None]
+        if self.default_restarts == 1:
+            initial, transition = shares, (jnp.eye(k) + 1 / k) / 2
+        return self.replace(
+            parts=parts,
+            transition=transition if self.transition is None else self.transition,
+            initial=initial if self.initial is None else self.initial,
+        )
+
+    def in_support(self, row: Any) -> Array:
+        row = row.rows if isinstance(row, Sequences) else row
+        valid = self.parts.in_support(row)
+        if self.gaps:  # a row may be a whole sequence here, so a gap must not excuse the rest
+            filled = jax.tree.map(lambda x: jnp.where(jnp.isnan(x), jnp.nanmax(x), x), row)
+            absent = jnp.stack([jnp.isnan(x).all() for x in jax.tree.leaves(row)]).any()
+            valid = absent | self.parts.in_support(filled)
+        return valid
+
+    def canonical(self, like: Self | None = None) -> Self:
+        if not self.parts.exchangeable:
+            return self
+        order = self.parts.order(None if like is None else like.parts)
+        return self.replace(
+            parts=self.parts.permuted(order),
+            transition=self.transition[order][:, order],
+            initial=self.initial if isinstance(self.initial, str) else self._initial()[order],
+        )
+
+    def describe_collapse(self, name: str, index: tuple[int, ...], data: Any) -> str | None:
+        return mixture_collapse.describe(self.parts, name, index, self._steps(data).rows, "state")
+
+    def sample_data(self, key: Array, design: Any) -> Any:
+        return self.sample_with_states(key, design)[0]
+
+    def sample_with_states(self, key: Any, design: Any) -> tuple[Any, Array]:
+        """A dataset and its hidden states. `design` is a number of steps, or a dataset to mimic."""
+        if isinstance(design, (int, np.integer)):
+            steps = _Steps(None, jnp.arange(design) == 0, None, (int(design),))
+        else:
+            design = as_arrays(self.prepare_data(design)[1])
+            steps = self._steps(design)
+        size, key = len(steps.first), key_data(key)
+        table = jnp.cumsum(jnp.vstack([self.transition, self._initial()]), 1)[:, :-1]
+
+        def advance(state: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+            return (jnp.sum(table[jnp.where(step[0], self.k, state)] <= step[1]),) * 2
+
+        uniform = jax.random.uniform(key_for(key, 0), (size,))
+        states = lax.scan(advance, jnp.zeros((), int), (steps.first, uniform))[1]
+        rows = jax.vmap(self.parts.draw)(jax.random.split(key_for(key, 1), size), states, steps.rows)
+        if (seen := steps.seen) is not None:
+            rows = jax.tree.map(lambda x: jnp.where(seen, x.T, jnp.nan).T, rows)
+        rows, states = jax.tree.map(lambda x: x.reshape(steps.shape + x.shape[1:]), (rows, states))
+        given = design.rows if isinstance(design, Sequences) else design
+        if isinstance(given, dict):
+            rows = given | (rows if isinstance(rows, dict) else dict.fromkeys(list(given)[:1], rows))
+        return design._replace(rows=rows) if isinstance(design, Sequences) else rows, states
+
+    def smooth(self, data: Any) -> Any:
+        """P(state | the whole sequence) at each step: (steps, k), or a list for a list."""
+        return self._decode(_smoothed, data)
+
+    def viterbi(self, data: Any) -> Any:
+        """The most probable path of states: (steps,), or a list for a list."""
+        return self._decode(_best_path, data)
+
+    def _decode(self, kernel: Any, data: Any) -> Any:
+        problem, found = self._apply(kernel, data)
+        if not lists_sequences(data, self._emits_vectors):
+            return found
+        return Sequences(found, problem.data().first).split()
+
+
+def _absent(column: Array) -> Array:
+    return jnp.isnan(column).reshape(len(column), -1).any(1)
+
+
+def _decoding(problem: Problem) -> tuple[tuple[Array, ...], tuple[int, ...]]:
+    """The arguments of a recursion in logarithms, which new data cannot make underflow."""
+    model = given_model(problem).replace(has_zeros=True)
+    steps = model._steps(problem.data())
+    logs = model._folded(steps)[3][..., 0]
+    return (model._initial(), model.transition, logs, steps.first), steps.shape
+
+
+def _smoothed(problem: Problem) -> Array:
+    arguments, shape = _decoding(problem)
+    found: Posterior = recursions.log_posterior(*arguments)
+    return found.states.reshape(*shape, -1)
+
+
+def _best_path(problem: Problem) -> Array:
+    arguments, shape = _decoding(problem)
+    return recursions.best_path(*arguments).reshape(shape)

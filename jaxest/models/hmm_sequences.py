@@ -1,0 +1,80 @@
+"""Several sequences as one dataset."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import narwhals as nw
+import numpy as np
+
+from jaxest.core.columns import as_arrays, is_frame
+from jaxest.core.errors import DataError
+from jaxest.runtime.tracing import is_array, namespace
+
+
+class Sequences(NamedTuple):
+    """Sequences laid end to end, with `first` true where one begins.
+
+    If their lengths are equal, `first` and each column have axes (sequences, steps) instead.
+    """
+
+    rows: Any
+    first: Any
+
+    def split(self) -> list[Any]:
+        """A list of the sequences."""
+        first = np.asarray(self.first) > 0
+        if first.ndim == 2:
+            parts: list[Any] = list(range(len(first)))
+        else:
+            edges = [*np.flatnonzero(first), len(first)]
+            parts = list(map(slice, edges[:-1], edges[1:]))
+        return [jax.tree.map(lambda x, part=part: x[part], self.rows) for part in parts]
+
+
+def lists_sequences(data: Any, vectors: bool) -> bool:
+    """Whether `data` is a list of sequences, and not a list of the steps of one."""
+    if not (isinstance(data, list) and data):
+        return False
+    item = next(iter(data[0].values())) if isinstance(data[0], Mapping) else data[0]
+    return is_frame(item) or np.ndim(item) > (vectors and not isinstance(data[0], Mapping))
+
+
+def joined(sequences: list[Any]) -> Sequences:
+    """A list of sequences as one dataset."""
+    xp, parts = namespace(), [as_arrays(sequence) for sequence in sequences]
+    if len({jax.tree.structure(part) for part in parts}) > 1:
+        raise DataError("The sequences must all have the same columns.")
+    lengths = [len(jax.tree.leaves(part)[0]) for part in parts]
+    if 0 in lengths:
+        raise DataError(f"Sequence {lengths.index(0)} (counting from 0) is empty.")
+    join = xp.stack if len(set(lengths)) == 1 else xp.concatenate
+    first = (np.stack if len(set(lengths)) == 1 else np.concatenate)([np.arange(n) == 0 for n in lengths])
+    try:
+        return Sequences(jax.tree.map(lambda *columns: join(columns), *parts), first)
+    except ValueError as error:
+        raise DataError(f"The steps of the sequences differ in shape: {error}") from None
+
+
+def columns_of(table: Any) -> dict[str, Any]:
+    """A frame or a mapping as a dict, in its own order."""
+    if not is_frame(table):
+        return dict(table)
+    frame = nw.from_native(table, eager_only=True)
+    return {name: frame.get_column(name).to_native() for name in frame.columns}
+
+
+def beginnings(table: Any, name: str) -> tuple[dict[str, Any], Any]:
+    """The other columns, and where the column `name` changes from one row to the next."""
+    columns = columns_of(table) if is_frame(table) or isinstance(table, Mapping) else {}
+    if name not in columns:
+        raise DataError(f"sequence names {name!r}, which is not a column of the data.")
+    ids = columns.pop(name)
+    ids, xp = ids if is_array(ids) else np.asarray(ids), namespace()
+    changes = ids[..., 1:] != ids[..., :-1]
+    first = xp.concatenate([np.ones((*ids.shape[:-1], 1), bool), changes], -1)
+    if xp is np and ids.ndim == 1 and first.sum() != len(set(np.asarray(ids).tolist())):
+        raise DataError(
+            f"The rows of each sequence must be together and in order. Sort by {name!r} and time."
+        )
+    return columns, first

@@ -1,0 +1,156 @@
+"""Finite mixtures of any models."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxest.core.constraints import simplex
+from jaxest.core.latent_domains import Finite
+from jaxest.core.model import param
+from jaxest.core.problem import Problem
+from jaxest.models import mixture_collapse
+from jaxest.models.hmm_recursions import log_sum, safe_log
+from jaxest.models.mixture_arguments import as_components
+from jaxest.models.mixture_base import Labelled, given_model
+from jaxest.models.mixture_starts import started
+
+_DELEGATED = ("sample", "expected_value", "log_cdf", "log_sf", "in_support")
+
+
+class Mixture(Labelled):
+    """Each row comes from component j with probability `weights[j]`.
+
+    Args:
+        components: One model, whose parameters gain a first axis of length `k`; or a list of
+            models. Those of different families are named `components.0.rate` and so on.
+        k: The number of components, unless the list, the weights or the values show it.
+        weights: The mixing proportions, to simulate from or to start at.
+        covariance: For normal components, "full", "tied", "diagonal" or "spherical".
+        shared: Names of parameters that the components of one family have in common.
+    """
+
+    weights: Array = param(simplex)
+
+    def __init__(
+        self,
+        components: Any,
+        k: int | None = None,
+        weights: Any = None,
+        *,
+        covariance: str = "full",
+        shared: str | Sequence[str] = (),
+    ) -> None:
+        if weights is None and np.ndim(k) == 1:
+            k, weights = None, k
+        self.parts = as_components(components, k, covariance, shared, weights=weights)
+        even = weights is None and not self.parts.needs_start
+        self.weights = np.full(self.k, 1 / self.k) if even else weights
+
+    @property
+    def accepts_missing(self) -> bool:  # type: ignore[override]
+        return all(kind.accepts_missing for kind in self.parts.kinds())
+
+    @property
+    def discrete(self) -> bool | None:
+        """Whether the response is a whole number; None unless the components agree."""
+        answers = {getattr(kind, "discrete", None) for kind in self.parts.kinds()}
+        return answers.pop() if len(answers) == 1 else None
+
+    def defines(self, method: str) -> bool:
+        if method in _DELEGATED:
+            return self.parts.all_define(method)
+        if method in ("expected_stats", "block_stats", "m_step"):
+            return self.parts.closed
+        return self.parts.exchangeable if method == "canonical" else super().defines(method)
+
+    def _joint(self, row: Any) -> Array:
+        return safe_log(self.weights) + self.parts.log_probs(row)
+
+    def log_prob(self, row: Any) -> Array:
+        # A family's density broadcasts over an array of points, and so does its mixture's.
+        return self._mixed(self.parts.map(lambda model: model.log_prob(row)))
+
+    def complete_log_prob(self, row: Any, z: Array) -> Array:
+        return jnp.sum(jnp.where(np.arange(self.k) == z, self._joint(row), 0))
+
+    def latent(self, row: Any) -> Finite:
+        return Finite(self.k)
+
+    def expected_stats(self, row: Any) -> Any:
+        shares = jax.nn.softmax(self._joint(row))
+        return shares, self.parts.statistics(row, shares)
+
+    def block_stats(self, rows: Any, weights: Array) -> tuple[Array, Any]:
+        joint = safe_log(self.weights)[:, None] + self.parts.block_log_probs(rows)
+        top = joint.max(0)
+        odds = jnp.exp(joint - top[None])
+        total = odds.sum(0)
+        shares = odds * (weights / total)[None]
+        loglik = jnp.sum(weights * (top + jnp.log(total)))
+        return loglik, (shares.sum(1), self.parts.statistics(rows, shares))
+
+    def m_step(self, stats: Any) -> Self:
+        counts, own = stats
+        return self.replace(parts=self.parts.stepped(own, counts), weights=counts / counts.sum())
+
+    def start(self, data: Any, key: Array) -> Self:
+        if not self.parts.needs_start:
+            return self if self.weights is not None else self.replace(weights=jnp.ones(self.k) / self.k)
+        parts, shares = started(self.parts, data, key)
+        if self.weights is not None:
+            return self.replace(parts=parts)
+        model = self.replace(parts=parts, weights=shares)
+        # Sorted, the start leads to the standard order even where a prior forbids relabelling.
+        return model.canonical() if self.parts.unplaced else model
+
+    def canonical(self, like: Self | None = None) -> Self:
+        if not self.parts.exchangeable:
+            return self
+        order = self.parts.order(None if like is None else like.parts)
+        return self.replace(parts=self.parts.permuted(order), weights=self.weights[order])
+
+    def describe_collapse(self, name: str, index: tuple[int, ...], data: Any) -> str | None:
+        return mixture_collapse.describe(self.parts, name, index, data, "component")
+
+    def prepare_data(self, data: Any) -> tuple[Self, Any]:
+        parts, data = self.parts.prepare_data(data)
+        return self.replace(parts=parts), data
+
+    def sample(self, key: Array, row: Any = None) -> Any:
+        return self.sample_with_label(key, row)[0]
+
+    def sample_with_label(self, key: Array, row: Any = None) -> tuple[Any, Array]:
+        """One row, and the component that it came from."""
+        first, second = jax.random.split(key)
+        label = jax.random.categorical(first, safe_log(self.weights))
+        return self.parts.draw(second, label, row), label
+
+    def expected_value(self, row: Any = None) -> Array:
+        means = self.parts.map(lambda model: model.expected_value(row))
+        return jnp.tensordot(self.weights, means, 1)
+
+    def log_cdf(self, x: Array) -> Array:
+        return self._mixed(self.parts.map(lambda model: model.log_cdf(x)))
+
+    def log_sf(self, x: Array) -> Array:
+        return self._mixed(self.parts.map(lambda model: model.log_sf(x)))
+
+    def _mixed(self, logs: Array) -> Array:
+        return log_sum(safe_log(self.weights).reshape(-1, *[1] * (logs.ndim - 1)) + logs)
+
+    def responsibilities(self, data: Any) -> Any:
+        """The probability that each row came from each component: (rows, k)."""
+        problem, shares = self._apply(_responsibilities, data)
+        return shares[: problem.rows if problem.length is None else int(problem.length)]
+
+    def labels(self, data: Any) -> Any:
+        """The most probable component of each row."""
+        return self.responsibilities(data).argmax(-1)
+
+
+def _responsibilities(problem: Problem) -> Array:
+    return jax.nn.softmax(jax.vmap(given_model(problem)._joint)(problem.data()))

@@ -1,0 +1,71 @@
+"""What a mixture and a hidden Markov model share: k components, and labels for new data."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jaxest.core.errors import DataError, listing
+from jaxest.core.faults import describe_data
+from jaxest.core.intake import take_in
+from jaxest.core.layout import params_of
+from jaxest.core.model import Model, inner
+from jaxest.core.problem import Problem
+from jaxest.models.mixture_components import Components
+from jaxest.runtime.lanes import call
+from jaxest.runtime.tracing import tracing
+
+_RESTARTS = 10
+
+
+class Labelled(Model):
+    """A model in which each row comes from one of k components."""
+
+    parts: Components = inner()
+
+    @property
+    def k(self) -> int:
+        """The number of components."""
+        return self.parts.k
+
+    @property
+    def components(self) -> list[Any]:
+        """Each component, as a model of its own."""
+        return self.parts.members()
+
+    @property
+    def default_restarts(self) -> int:  # type: ignore[override]
+        return _RESTARTS if self.k > 1 and self.parts.needs_start else 1
+
+    @property
+    def revises_start(self) -> bool:
+        """Identical components are a saddle, so `start` replaces their values."""
+        return getattr(self.parts, "alike", False)
+
+    def __getattr__(self, name: str) -> Any:
+        """The parameters of one family, such as `loc`, with their axis of components."""
+        params = params_of(self.parts) if name != "parts" and name[0] != "_" else {}
+        if name not in params:
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
+        return params[name]
+
+    def in_support(self, row: Any) -> Any:
+        return self.parts.in_support(row)
+
+    def describe_support(self) -> str | None:
+        return self.parts.describe_support()
+
+    def element_labels(self) -> Mapping[str, Sequence[str]]:
+        return self.parts.element_labels()
+
+    def _apply(self, kernel: Callable[[Problem], Any], data: Any) -> tuple[Problem, Any]:
+        """Run a kernel on data that are read and checked as those of a fit are."""
+        if unset := [name for name, value in params_of(self).items() if value is None]:
+            raise DataError(f"The model needs a value for {listing(unset)}. Use fit.model.")
+        problem = take_in(self, data).batch.groups[0]
+        if not tracing() and (fault := describe_data(problem)):
+            raise DataError(fault)
+        return problem, call(kernel, problem)
+
+
+def given_model(problem: Problem) -> Any:
+    """The problem's model, at the values that it came with."""
+    return problem.model(problem.layout.unravel(problem.values))
