@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.model import Model
+from jaxest.numerics.special.incomplete import with_ends
 
 
 class Family(Model):
@@ -84,6 +85,7 @@ class Continuous(Family):
         return self._bounded_tail(x, upper=True)
 
     def _bounded_tail(self, row: Any, upper: bool) -> Array:
+        self._set_parameters()
         x = self._value(row)
         below, above = x <= self.edges[0], x >= self.edges[1]
         inside = self._log_tail(jnp.where(below | above, self._inner_point(), x), upper)
@@ -96,12 +98,6 @@ class Continuous(Family):
     def _log_tail(self, x: Array, upper: bool) -> Array:
         """The log of either tail's probability, at a point between the edges."""
         raise NotImplementedError
-
-
-def with_ends(log_tail: Array, below: Array, above: Array, upper: bool) -> Array:
-    """A log tail probability, with its exact values below and above the support."""
-    empty, full = (above, below) if upper else (below, above)
-    return jnp.where(empty, -jnp.inf, jnp.where(full, 0.0, log_tail))
 
 
 def given(value: Any, otherwise: Any) -> Any:
@@ -118,3 +114,9 @@ def spread(deviations: Array) -> Array:
     """The root mean square over rows, in any units without overflow."""
     largest = jnp.max(jnp.abs(deviations), 0)
     return largest * jnp.sqrt(mean((deviations / jnp.where(largest > 0, largest, 1)) ** 2))
+
+
+def quantiles(x: Array, levels: list[float]) -> Array:
+    """The order statistics nearest to these levels, over rows."""
+    ordered = jnp.sort(x, 0, stable=False)
+    return jnp.stack([ordered[round(level * (len(x) - 1))] for level in levels])

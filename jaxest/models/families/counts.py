@@ -1,5 +1,6 @@
 """Families of counts that have no upper limit."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -8,31 +9,11 @@ from jax import Array
 
 from jaxest.core.constraints import positive
 from jaxest.core.model import param
-from jaxest.models.families.base import Family, given, mean, with_ends
-from jaxest.numerics.special import (
-    half_deviance,
-    log1p_excess,
-    log_betainc,
-    log_betaincc,
-    log_gammainc,
-    log_gammaincc,
-    stirling_error,
-)
-from jaxest.numerics.special.elementary import LOG_ROOT_TWO_PI
-from jaxest.numerics.special.gamma import count_stirling_error
-
-
-def is_not_count(x: Array) -> Array:
-    """Whether `x` is a number but not a count. NaN is left to give NaN."""
-    return (x < 0) | (x > jnp.floor(x)) | (x == jnp.inf)
-
-
-def log_peak(count: Array) -> Array:
-    """The log probability of `count` under the Poisson distribution with that mean."""
-    safe = jnp.where(count == 0, 1, count)
-    return jnp.where(
-        count == 0, 0, -jnp.log(safe) / 2 - LOG_ROOT_TWO_PI - count_stirling_error(safe)
-    )
+from jaxest.models.families.base import Family, given, mean
+from jaxest.models.families.draws import draw_poisson, draw_unit_gamma
+from jaxest.models.families.masses import is_not_count, log_peak, negative_binomial
+from jaxest.numerics.special.elementary import half_deviance, half_deviance_at_log
+from jaxest.numerics.special.incomplete import Point, Tails, log_gamma_tail, with_ends
 
 
 class Count(Family):
@@ -43,9 +24,12 @@ class Count(Family):
 
     def log_prob(self, row: Any) -> Array:
         self._set_parameters()
+        return self._within(row, self._log_mass)
+
+    def _within(self, row: Any, log_mass: Callable[[Array], Array]) -> Array:
         x = self._value(row)
         outside = is_not_count(x)
-        return jnp.where(outside, -jnp.inf, self._log_mass(jnp.where(outside, 0, x)))
+        return jnp.where(outside, -jnp.inf, log_mass(jnp.where(outside, 0, x)))
 
     def in_support(self, row: Any) -> Array:
         x = self._value(row)
@@ -58,6 +42,7 @@ class Count(Family):
         return self._bounded_tail(x, upper=True)
 
     def _bounded_tail(self, row: Any, upper: bool) -> Array:
+        self._set_parameters()
         x = jnp.floor(self._value(row))
         below, above = x < 0, x == jnp.inf
         return with_ends(self._log_tail(jnp.where(below | above, 0, x), upper), below, above, upper)
@@ -80,13 +65,13 @@ class Poisson(Count):
 
     def log_prob_at_log(self, log_rate: Any, row: Any) -> Array:
         """`log_prob` at `rate = exp(log_rate)`, whatever the model's own rate is."""
-        return self.replace(rate=jnp.exp(log_rate)).log_prob(row)
+        return self._within(row, lambda x: log_peak(x) - half_deviance_at_log(x, log_rate))
 
     def _log_tail(self, x: Array, upper: bool) -> Array:
-        return (log_gammainc if upper else log_gammaincc)(x + 1, self.rate)
+        return log_gamma_tail(x + 1, self.rate, not upper)
 
     def sample(self, key: Array, row: Any = None) -> Array:
-        return jax.random.poisson(key, *self._set_parameters())
+        return draw_poisson(key, *self._set_parameters())
 
     def expected_value(self, row: Any = None) -> Array:
         return self.rate
@@ -102,6 +87,15 @@ class Poisson(Count):
         return self.replace(rate=stats[1] / stats[0])
 
 
+def _locate(least: Array, mean: Array, dispersion: Array) -> Point:
+    """The probability of `least` or more is I_x(least, 1 / dispersion)."""
+    y = 1 / (1 + mean * dispersion)
+    return Point(1 / least, dispersion, least * y, mean * y, mean * dispersion * y, y)
+
+
+_EXCEEDING = Tails(_locate)
+
+
 class NegativeBinomial(Count):
     """Counts with variance `mean + dispersion * mean^2`. A dispersion of zero is Poisson."""
 
@@ -110,25 +104,20 @@ class NegativeBinomial(Count):
     dispersion: Array = param(positive)
 
     def _log_mass(self, x: Array) -> Array:
-        mu, alpha = self.mean, self.dispersion
-        ratio = (1 + alpha * x) / (1 + alpha * mu)
-        gap = (x - mu) / (1 + alpha * mu)
-        deviance = half_deviance(x, mu * ratio) - gap * log1p_excess(alpha * gap, ratio)
-        stirling = stirling_error(x + 1 / alpha) - stirling_error(1 / alpha)
-        return log_peak(x) - deviance - jnp.log1p(alpha * x) / 2 + stirling
+        invalid = (self.mean < 0) | (self.dispersion < 0)
+        return jnp.where(invalid, -jnp.inf, negative_binomial(x, self.mean, self.dispersion))
 
     def _log_tail(self, x: Array, upper: bool) -> Array:
-        odds = self.mean * self.dispersion
-        return (log_betainc if upper else log_betaincc)(
-            x + 1, 1 / self.dispersion, odds / (1 + odds)
-        )
+        certain = self.mean == 0
+        arguments = x + 1, jnp.where(certain, 1, self.mean), self.dispersion
+        kernel = jnp.log(x + 1) + negative_binomial(*arguments)
+        tail = _EXCEEDING.log_tail(kernel, *arguments, upper=not upper)
+        return with_ends(tail, jnp.array(False), certain, upper)
 
     def sample(self, key: Array, row: Any = None) -> Array:
         first, second = jax.random.split(key)
-        shape, plain = self._shape(), self.dispersion < 1e-30
-        size = 1 / jnp.where(plain, 1, self.dispersion)
-        frailty = jnp.where(plain, 1, jax.random.gamma(first, size, shape) / size)
-        return Poisson(self.mean * frailty).sample(second)
+        frailty = draw_unit_gamma(first, self.dispersion, self._shape())
+        return draw_poisson(second, self.mean * frailty)
 
     def expected_value(self, row: Any = None) -> Array:
         return jnp.broadcast_to(self.mean, self._shape())

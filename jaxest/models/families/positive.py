@@ -13,14 +13,10 @@ from jaxest.core.constraints import positive
 from jaxest.core.model import param
 from jaxest.models.families.base import Continuous, given, mean, spread
 from jaxest.models.families.real import Normal
-from jaxest.numerics.special import (
-    log1mexp,
-    log1mexp_of_log,
-    log_gammainc,
-    log_gammaincc,
-    stirling_error,
-)
-from jaxest.numerics.special.elementary import LOG_ROOT_TWO_PI, log_product
+from jaxest.numerics.special import log1mexp, log1mexp_of_log
+from jaxest.numerics.special.elementary import log_product, log_product_gap
+from jaxest.numerics.special.gamma import log_gamma_peak
+from jaxest.numerics.special.incomplete import log_gamma_tail
 
 
 class Positive(Continuous):
@@ -34,7 +30,8 @@ class Positive(Continuous):
         x = self._value(row)
         outside = (x <= 0) | (x == jnp.inf)
         at_edge = jnp.where(x == 0, self._log_density_at_zero(), -jnp.inf)
-        return jnp.where(outside, at_edge, self._log_density(jnp.where(outside, 1, x)))
+        inside = self._log_density(jnp.where(outside, self._inner_point(), x))
+        return jnp.where(outside, at_edge, inside)
 
     def _log_density(self, x: Array) -> Array:
         raise NotImplementedError
@@ -51,12 +48,16 @@ def power_at_zero(shape: Array, value_at_one: Any) -> Array:
 
 
 def gamma_kernel(shape: Array, x: Array, factor: Array) -> Array:
-    """The log density of a gamma variable with mean one, at x * factor.
+    """The log of x times the gamma density whose mean is 1 / factor.
 
     Its terms are small near the mean, so it keeps its digits however large the shape is.
     """
-    constant = jnp.log(shape) / 2 - LOG_ROOT_TWO_PI - stirling_error(shape)
-    return (shape - 1) * log_product(x, factor) - shape * (x * factor - 1) + constant
+    return shape * log_product_gap(x, factor) + log_gamma_peak(shape)
+
+
+def gamma_density(shape: Array, x: Array, factor: Array) -> Array:
+    """The log of the gamma density whose mean is 1 / factor, at one logarithm for each x."""
+    return gamma_kernel(shape, x, factor) - (log_product(x, factor) - jnp.log(factor))
 
 
 def _gamma_start(x: Array, shape: Array | None, rate: Array | None) -> tuple[Array, Array]:
@@ -65,8 +66,7 @@ def _gamma_start(x: Array, shape: Array | None, rate: Array | None) -> tuple[Arr
         target = mean(jnp.log(x * rate))  # the digamma function of the shape
         shape = jnp.where(target > -2.2, jnp.exp(target) + 0.5, -1 / (target + np.euler_gamma))
     elif shape is None:
-        ratio = x / mean(x)
-        gap = mean(ratio - 1 - jnp.log(ratio))  # log(shape) - digamma(shape)
+        gap = -mean(log_product_gap(x, 1 / mean(x)))  # log(shape) - digamma(shape)
         shape = (3 - gap + jnp.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
         shape = jnp.where(gap > 0, shape, 1)
     return shape, shape / mean(x)
@@ -151,17 +151,13 @@ class Gamma(Positive):
     rate: Array = param(positive)
 
     def _log_density(self, x: Array) -> Array:
-        factor = self.rate / self.shape
-        return gamma_kernel(self.shape, x, factor) + jnp.log(factor)
+        return gamma_density(self.shape, x, self.rate / self.shape)
 
     def _log_density_at_zero(self) -> Array:
         return power_at_zero(self.shape, jnp.log(self.rate))
 
-    def _inner_point(self) -> Array:
-        return jax.lax.stop_gradient(self.shape / self.rate / 8)
-
     def _log_tail(self, x: Array, upper: bool) -> Array:
-        return (log_gammaincc if upper else log_gammainc)(self.shape, self.rate * x)
+        return log_gamma_tail(self.shape, self.rate * x, upper)
 
     def sample(self, key: Array, row: Any = None) -> Array:
         return _representable(jax.random.gamma(key, self.shape, self._shape()) / self.rate)
@@ -183,17 +179,12 @@ class InverseGamma(Positive):
 
     def _log_density(self, x: Array) -> Array:
         factor = self.scale / self.shape
-        return (
-            gamma_kernel(self.shape, 1 / x, factor)
-            + 2 * log_product(1 / x, factor)
-            - jnp.log(factor)
+        return gamma_kernel(self.shape, 1 / x, factor) + (
+            log_product(1 / x, factor) - jnp.log(factor)
         )
 
-    def _inner_point(self) -> Array:
-        return jax.lax.stop_gradient(8 * self.scale / self.shape)
-
     def _log_tail(self, x: Array, upper: bool) -> Array:
-        return (log_gammainc if upper else log_gammaincc)(self.shape, self.scale * (1 / x))
+        return log_gamma_tail(self.shape, self.scale * (1 / x), not upper)
 
     def sample(self, key: Array, row: Any = None) -> Array:
         return _representable(self.scale / jax.random.gamma(key, self.shape, self._shape()))
@@ -212,6 +203,9 @@ class Weibull(Positive):
     positional_fields: ClassVar[bool] = True
     shape: Array = param(positive)
     scale: Array = param(positive)
+
+    def _inner_point(self) -> Array:
+        return jax.lax.stop_gradient(self.scale)
 
     def _log_density(self, x: Array) -> Array:
         z = log_product(x, 1 / self.scale)

@@ -9,26 +9,16 @@ from jax import Array
 from jaxest.core.constraints import positive
 from jaxest.core.model import param
 from jaxest.models.families.base import Continuous, Family, given, mean
-from jaxest.models.families.positive import gamma_kernel, power_at_zero
-from jaxest.numerics.special import log_betainc, log_betaincc, stirling_error
-from jaxest.numerics.special.elementary import LOG_ROOT_TWO_PI
-
-
-# Proportions are independent gamma variables, given their total.
-def _part(concentration: Array, x: Array, total: Array) -> Array:
-    factor = total / concentration
-    return gamma_kernel(concentration, x, factor) + jnp.log(factor)
-
-
-def _whole(total: Array) -> Array:
-    return stirling_error(total) + LOG_ROOT_TWO_PI - jnp.log(total) / 2
+from jaxest.models.families.positive import gamma_density, power_at_zero
+from jaxest.numerics.special.elementary import log_product_gap
+from jaxest.numerics.special.gamma import log_gamma_peak
+from jaxest.numerics.special.incomplete import log_beta_tail
 
 
 def _concentration_start(x: Array) -> Array:
     """The mean proportions, times a total that matches their geometric means."""
     centre = mean(x)
-    ratio = x / centre
-    gap = jnp.sum(centre * mean(ratio - 1 - jnp.log(ratio)), -1, keepdims=True)
+    gap = -jnp.sum(centre * mean(log_product_gap(x, 1 / centre)), -1, keepdims=True)
     free = x.shape[-1] - 1
     # The total is free / (2 gap) if it is large, and twice that if it is small.
     total = free / (2 * gap) * (1 + gap / (gap + 3 * free))
@@ -56,12 +46,14 @@ class Beta(Continuous):
         x = self._value(row)
         outside = (x <= 0) | (x >= 1)
         safe, total = jnp.where(outside, 0.5, x), a + b
-        inside = _part(a, safe, total) + _part(b, 1 - safe, total) + _whole(total)
+        # The two shares are independent gamma variables, given that their total is one.
+        shares = gamma_density(a, safe, total / a) + gamma_density(b, 1 - safe, total / b)
+        inside = shares - log_gamma_peak(total)
         at_edge = jnp.where(x == 0, power_at_zero(a, jnp.log(b)), power_at_zero(b, jnp.log(a)))
         return jnp.where(outside, jnp.where((x == 0) | (x == 1), at_edge, -jnp.inf), inside)
 
     def _log_tail(self, x: Array, upper: bool) -> Array:
-        return (log_betaincc if upper else log_betainc)(self.a, self.b, x)
+        return log_beta_tail(self.a, self.b, x, upper)
 
     def sample(self, key: Array, row: Any = None) -> Array:
         pair = jnp.stack(jnp.broadcast_arrays(*self._set_parameters()), -1)
@@ -90,11 +82,11 @@ class Dirichlet(Family):
         (concentration,) = self._set_parameters()
         x = self._vector(row, concentration)
         total = jnp.sum(concentration, -1, keepdims=True)
-        parts = _part(concentration, jnp.where(x <= 0, 1, x), total)
+        parts = gamma_density(concentration, jnp.where(x <= 0, 1, x), total / concentration)
         # A part that is zero adds the limit of its density.
         parts = jnp.where(x == 0, power_at_zero(concentration, jnp.log(total)), parts)
         outside = (x < 0).any(-1) | _misses_one(x)
-        return jnp.where(outside, -jnp.inf, jnp.sum(parts, -1) + _whole(total[..., 0]))
+        return jnp.where(outside, -jnp.inf, jnp.sum(parts, -1) - log_gamma_peak(total[..., 0]))
 
     def in_support(self, row: Any) -> Array:
         x = self._value(row)

@@ -1,6 +1,6 @@
 """Families that count the successes in some trials, or pick one of several categories."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import jax
@@ -9,13 +9,21 @@ import numpy as np
 from jax import Array
 
 from jaxest.core.columns import read
-from jaxest.core.constraints import simplex, unit_interval
+from jaxest.core.constraints import positive, simplex, unit_interval
 from jaxest.core.errors import DataError, ModelError
 from jaxest.core.model import const, param
-from jaxest.models.families.base import Family, mean, with_ends
-from jaxest.models.families.counts import is_not_count, log_peak
-from jaxest.numerics.special import half_deviance, log_betainc, log_betaincc, log_sigmoid, sigmoid
-from jaxest.numerics.special.elementary import with_slopes
+from jaxest.models.families.base import Family, given, mean
+from jaxest.models.families.draws import draw_binomial
+from jaxest.models.families.masses import (
+    beta_binomial,
+    beta_binomial_odds,
+    binomial,
+    binomial_at_logit,
+    is_not_count,
+)
+from jaxest.models.families.proportions import Beta
+from jaxest.numerics.special import log_sigmoid
+from jaxest.numerics.special.incomplete import log_beta_tail, with_ends
 from jaxest.runtime.tracing import is_array, is_tracer
 
 
@@ -108,7 +116,7 @@ class Trials(Family):
         self._set_parameters()
         return self._within(row, self._log_mass)
 
-    def _within(self, row: Any, log_mass: Any) -> Array:
+    def _within(self, row: Any, log_mass: Callable[[Array, Array], Array]) -> Array:
         x, n = self._counts(row)
         outside = is_not_count(x) | is_not_count(n) | (x > n)
         return jnp.where(outside, -jnp.inf, log_mass(jnp.where(outside, 0, x), n))
@@ -124,6 +132,7 @@ class Trials(Family):
         return self._bounded_tail(x, upper=True)
 
     def _bounded_tail(self, row: Any, upper: bool) -> Array:
+        self._set_parameters()
         x, n = self._counts(row)
         below, above = x < 0, x >= n
         x, n = jnp.where(below | above, 0, jnp.floor(x)), jnp.where(below | above, 1, n)
@@ -149,25 +158,6 @@ class Trials(Family):
         raise NotImplementedError
 
 
-def _binomial(x: Array, n: Array, p: Array, q: Array) -> Array:
-    """Successes and failures are Poisson counts, given their total. Nothing large cancels."""
-    deviance = half_deviance(x, n * p) + half_deviance(n - x, n * q)
-    return log_peak(x) + log_peak(n - x) - log_peak(n) - deviance
-
-
-def _no_slope(x: Array, n: Array, logit: Array) -> Array:
-    return jnp.zeros(())
-
-
-@with_slopes(_no_slope, _no_slope, lambda x, n, z: x * sigmoid(-z) - (n - x) * sigmoid(z))
-def _binomial_at_logit(x: Array, n: Array, logit: Array) -> Array:
-    limit = -0.8 * np.log(jnp.finfo(logit.dtype).tiny)  # beyond which the log mass is linear
-    near = jnp.clip(logit, -limit, limit)
-    against = jnp.where(jnp.signbit(logit), x, n - x)
-    beyond = against * jnp.where(against == 0, 0, jnp.abs(logit - near))
-    return _binomial(x, n, sigmoid(near), sigmoid(-near)) - beyond
-
-
 class Binomial(Trials):
     """The successes in `n` independent trials that each succeed with probability `p`."""
 
@@ -176,17 +166,17 @@ class Binomial(Trials):
     p: Array = param(unit_interval)
 
     def _log_mass(self, x: Array, n: Array) -> Array:
-        return jnp.where(_impossible(self.p), -jnp.inf, _binomial(x, n, self.p, 1 - self.p))
+        return jnp.where(_impossible(self.p), -jnp.inf, binomial(x, n, self.p, 1 - self.p))
 
     def log_prob_at_logit(self, logit: Any, row: Any) -> Array:
         """`log_prob` at `p = sigmoid(logit)`, whatever the model's own p is."""
-        return self._within(row, lambda x, n: _binomial_at_logit(x, n, logit))
+        return self._within(row, lambda x, n: binomial_at_logit(x, n, logit))
 
     def _log_tail(self, x: Array, n: Array, upper: bool) -> Array:
-        return (log_betainc if upper else log_betaincc)(x + 1, n - x, self.p)
+        return log_beta_tail(x + 1, n - x, self.p, not upper)
 
     def _draw(self, key: Array, n: Array) -> Array:
-        return jax.random.binomial(key, n, self.p)
+        return draw_binomial(key, n, self.p)
 
     def expected_value(self, row: Any = None) -> Array:
         return self._trials(row) * self.p
@@ -201,6 +191,43 @@ class Binomial(Trials):
 
     def m_step(self, stats: tuple[Array, Array]) -> Self:
         return self.replace(p=stats[0] / (stats[0] + stats[1]))
+
+
+class BetaBinomial(Trials):
+    """The successes in `n` trials that share one probability, drawn from `Beta(a, b)`."""
+
+    positional_fields: ClassVar[bool] = True
+    n: Array | None = const(default=None)
+    a: Array = param(positive)
+    b: Array = param(positive)
+
+    def _log_mass(self, x: Array, n: Array) -> Array:
+        return beta_binomial(x, n, self.a, self.b)
+
+    def _log_tail(self, x: Array, n: Array, upper: bool) -> Array:
+        odds = beta_binomial_odds(x, n, self.a, self.b)
+        return log_sigmoid(-odds if upper else odds)
+
+    def _draw(self, key: Array, n: Array) -> Array:
+        first, second = jax.random.split(key)
+        return draw_binomial(
+            second, n, Beta(jnp.broadcast_to(self.a, n.shape), self.b).sample(first)
+        )
+
+    def expected_value(self, row: Any = None) -> Array:
+        return self._trials(row) * self.a / (self.a + self.b)
+
+    def start(self, data: Any, key: Array) -> Self:
+        x, n = jnp.broadcast_arrays(*self._counts(data))
+        p = (jnp.sum(x, 0) + 0.5) / (jnp.sum(n, 0) + 1)
+        if self.a is None and self.b is not None:
+            return self._fill(a=self.b * p / (1 - p))
+        pairs = jnp.maximum(mean(n * (n - 1)), 1)
+        correlation = mean((x - n * p) ** 2 / (p * (1 - p)) - n) / pairs
+        # A start far nearer to zero than its own error would lie on a plateau.
+        correlation = jnp.clip(correlation, 0.5 / jnp.sqrt(len(x) * pairs), 0.9)
+        a = given(self.a, p * (1 / correlation - 1))
+        return self._fill(a=a, b=a * (1 - p) / p)
 
 
 class Categorical(Family):

@@ -1,22 +1,17 @@
 """Logarithms and exponentials whose values and derivatives survive cancellation and overflow."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
-from jax.typing import ArrayLike
+from jax.scipy.special import erfc
+
+from jaxest.numerics.special.rules import piecewise, with_slopes
 
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
-
-
-def as_float(x: Any) -> Array:
-    """`x` as an array of the default floating-point type."""
-    return jnp.asarray(x, float)
+_NEAR = 0.125  # within this of one, a logarithm comes from its series
 
 
 def horner(coefficients: Sequence[float], x: Array) -> Array:
@@ -25,37 +20,6 @@ def horner(coefficients: Sequence[float], x: Array) -> Array:
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
     return total
-
-
-def with_slopes(*slopes: Callable[..., Array]) -> Callable[..., Callable[..., Array]]:
-    """Give an elementwise function one partial derivative for each argument.
-
-    Only those that are needed are evaluated, so that a slope in the data costs nothing, and
-    cannot spoil a slope in the parameters.
-    """
-
-    def decorate(fn: Callable[..., Array]) -> Callable[..., Array]:
-        inner = jax.custom_jvp(fn)
-
-        def rule(args: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-            value = inner(*args)
-            terms = [
-                slope(*args) * tangent
-                for slope, tangent in zip(slopes, tangents, strict=True)
-                if not isinstance(tangent, SymbolicZero)
-            ]
-            return value, jnp.broadcast_to(sum(terms[1:], terms[0]), value.shape)
-
-        inner.defjvp(rule, symbolic_zeros=True)
-        return functools.wraps(fn)(lambda *args: inner(*map(as_float, args)))
-
-    return decorate
-
-
-@with_slopes(lambda x, _: 1 / x, lambda _, factor: 1 / factor)
-def log_product(x: Array, factor: Array) -> Array:
-    """log(x * factor). Its slope in `factor` is the same for every x, so it is formed once."""
-    return jnp.log(x * factor)
 
 
 def _sigmoid_slope(x: Array) -> Array:
@@ -70,51 +34,107 @@ def sigmoid(x: Array) -> Array:
     return jnp.where(jnp.signbit(x), small, 1) / (1 + small)
 
 
-@with_slopes(lambda x: sigmoid(-x))
+@with_slopes(lambda x: -_sigmoid_slope(x))
+def sigmoid_complement(x: Array) -> Array:
+    """sigmoid(-x), written so that it shares its exponential with sigmoid(x)."""
+    small = jnp.exp(-jnp.abs(x))
+    return jnp.where(jnp.signbit(x), 1, small) / (1 + small)
+
+
+@with_slopes(sigmoid_complement)
 def log_sigmoid(x: Array) -> Array:
     """-log(1 + exp(-x)), the log of the logistic distribution function."""
     return jnp.minimum(x, 0) - jnp.log1p(jnp.exp(-jnp.abs(x)))
 
 
-@with_slopes(lambda x: jnp.exp(x))
-def expm1(x: Array) -> Array:
-    """exp(x) - 1. The slope of JAX's own is its value plus one, which cancels for negative x."""
-    return jnp.expm1(x)
+@with_slopes(jnp.exp)
+def _expm1(x: Array) -> Array:
+    return jnp.expm1(x)  # whose own slope, its value plus one, cancels for negative x
 
 
-@with_slopes(lambda x: jnp.exp(x) / expm1(x))
+@piecewise
+def expm1_ratio(x: Array) -> Array:
+    """(exp(x) - 1) / x, smooth through zero, where it is one."""
+    series = horner([1 / math.factorial(k) for k in range(1, 13)], x)
+    return jnp.where(jnp.abs(x) < _NEAR, series, _expm1(x) / x)
+
+
+@with_slopes(lambda x: jnp.exp(x) / _expm1(x))
 def log1mexp(x: Array) -> Array:
     """log(1 - exp(x)) for x <= 0: the log of the complement of a log probability."""
     return jnp.where(x > -math.log(2), jnp.log(-jnp.expm1(x)), jnp.log1p(-jnp.exp(x)))
 
 
-def log1mexp_of_log(z: ArrayLike) -> Array:
+@piecewise
+def log1mexp_of_log(z: Array) -> Array:
     """log(1 - exp(-exp(z))): a log distribution function, given the log cumulative hazard."""
-    z = as_float(z)
-    near = z < -2
-    hazard = jnp.exp(jnp.where(z > 7, 7, z))  # beyond which the result is zero
+    hazard = jnp.exp(z)
     series = horner([0, 1 / 24, -1 / 2880, 1 / 181440, -1 / 9676800, 1 / 479001600], hazard**2)
-    return jnp.where(near, z - hazard / 2 + series, log1mexp(-jnp.where(near, 1, hazard)))
+    return jnp.where(z < -2, z - hazard / 2 + series, jnp.where(z > 7, 0, log1mexp(-hazard)))
 
 
-def log1p_excess(x: ArrayLike, one_plus_x: ArrayLike | None = None) -> Array:
-    """log(1 + x) / x - 1, smooth through zero. Pass 1 + x if it is known better than x is."""
-    x = as_float(x)
-    near = jnp.abs(x) < 0.125
+@piecewise
+def log_ndtr(z: Array) -> Array:
+    """The log of the standard normal distribution function."""
+    negative = jnp.signbit(z)
+    t = jnp.where(negative, -z, z)
+    tail, far = erfc(t / math.sqrt(2)) / 2, z < (-12 if z.dtype == jnp.float64 else -8)
+    mills = horner([(-1.0) ** k * math.prod(range(1, 2 * k, 2)) for k in range(15)], 1 / t**2) / t
+    lower = jnp.log(jnp.where(far, mills, tail)) - jnp.where(far, t * t / 2 + LOG_ROOT_TWO_PI, 0)
+    inside = jnp.where(negative, lower, jnp.log1p(-tail))
+    return jnp.where(z > 40, 0, jnp.where(z == -jnp.inf, -jnp.inf, inside))
+
+
+def _excess_series(x: Array) -> Array:
+    """log(1 + x) / x - 1 near zero, by way of log(1 + x) = 2 atanh(s)."""
+    s = x / (2 + x)
+    return (1 - s) * horner([0, *(1 / k for k in range(3, 17, 2))], s * s) - s
+
+
+@piecewise
+def log1p_ratio(x: Array) -> Array:
+    """log(1 + x) / x, smooth through zero, where it is one."""
+    return jnp.where(jnp.abs(x) < _NEAR, 1 + _excess_series(x), jnp.log(1 + x) / x)
+
+
+@piecewise
+def log1p_excess(x: Array, one_plus_x: Array | None = None) -> Array:
+    """log(1 + x) / x - 1, smooth through zero. Pass 1 + x too if x rounds it away."""
     whole = 1 + x if one_plus_x is None else one_plus_x
-    small = jnp.where(near, x, 0)
-    s = small / (2 + small)  # log(1 + x) is 2 atanh(s)
-    series = (1 - s) * horner([0, *(1 / k for k in range(3, 17, 2))], s * s) - s
-    return jnp.where(near, series, jnp.log(jnp.where(near, 1, whole)) / jnp.where(near, 1, x) - 1)
+    return jnp.where(jnp.abs(x) < _NEAR, _excess_series(x), jnp.log(whole) / x - 1)
 
 
-def _deviance_slope(x: Array, mean: Array) -> Array:
-    return 1 - x / jnp.where(x == 0, 1, mean)
+def _below_tangent(x: Array, log1p_x: Array) -> Array:
+    """log(1 + x) - x, given the logarithm."""
+    return jnp.where(jnp.abs(x) < _NEAR, x * _excess_series(x), log1p_x - x)
 
 
-@with_slopes(lambda x, mean: jnp.log(x / mean), _deviance_slope)
+@with_slopes(lambda x, _: 1 / x, lambda _, factor: 1 / factor)
+def log_product(x: Array, factor: Array) -> Array:
+    """log(x * factor). Its slope in `factor` is the same for every x, so it is formed once."""
+    return jnp.log(x * factor)
+
+
+@with_slopes(lambda x, factor: 1 / x - factor, lambda x, factor: 1 / factor - x)
+def log_product_gap(x: Array, factor: Array) -> Array:
+    """log(r) - (r - 1) at r = x * factor, which keeps its digits where r is near one."""
+    return _below_tangent(x * factor - 1, jnp.log(x * factor))
+
+
+def _nonzero(x: Array) -> Array:
+    return jnp.where(x == 0, 1, x)
+
+
+@with_slopes(lambda x, m: jnp.log(x / m), lambda x, m: 1 - x / jnp.where(x == 0, 1, m))
 def half_deviance(x: Array, mean: Array) -> Array:
     """x log(x / mean) - x + mean, which is `mean` at x = 0. It does not cancel at large x."""
-    # The rounding error of the ratio drops out of this difference, to first order.
-    ratio = mean / jnp.where(x == 0, 1, x)
-    return jnp.where(x == 0, mean, x * (ratio - 1 - jnp.log(ratio)))
+    gap = _below_tangent((mean - x) / _nonzero(x), jnp.log(mean / _nonzero(x)))
+    return jnp.where(x == 0, mean, jnp.where(mean == jnp.inf, mean, -x * gap))
+
+
+@with_slopes(lambda x, z: jnp.log(x) - z, lambda x, z: jnp.exp(z) - x)
+def half_deviance_at_log(x: Array, log_mean: Array) -> Array:
+    """`half_deviance(x, exp(log_mean))`, even where that mean underflows."""
+    mean = jnp.exp(log_mean)
+    gap = _below_tangent((mean - x) / _nonzero(x), log_mean - jnp.log(_nonzero(x)))
+    return jnp.where(x == 0, mean, -x * gap)
