@@ -74,6 +74,16 @@ def describe_data(problem: Problem) -> str | None:
     return None
 
 
+def count_missing(problem: Problem) -> list[str]:
+    """A sentence for each column that has missing values."""
+    live = slice(None)
+    if problem.form.rowwise:
+        live = np.flatnonzero(call(Problem.row_weights, problem))  # type: ignore[assignment]
+    counts = [int(is_missing(np.atleast_1d(column)[live]).sum()) for column in problem.columns]
+    pairs = zip(_names(problem), counts, strict=True)
+    return [f"There are {count:,} missing values in {name}." for name, count in pairs if count]
+
+
 def _admitted(problem: Problem, values: Array) -> Array:
     return problem.layout.admits(values)
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxest.core.faults import count_missing
 from jaxest.core.layout import Layout
 from jaxest.core.links import wald_interval
 from jaxest.core.problem import Problem
@@ -264,6 +265,8 @@ class Fit(Result):
             f"{self.nobs:,} observations, {self.iterations} iterations.",
             errors,
         ]
+        if self.problems.groups[0].form.accepts_missing:
+            notes += count_missing(self.problems.groups[0])
         if self.attempts is not None:
             notes.append(self.restarts.sentence())
         return Page(title, table, [*notes, f"{self.status.name}. {self.message}"])
