@@ -51,6 +51,7 @@ class Ascent(NamedTuple):
     refused: Array  # the last point tried and not accepted
     sharpness: Array  # the root of each coordinate's curvature
     sharpest: Array  # its largest value on the way
+    decrement: Array  # the length of the last step, in standard errors
 
 
 class _State(NamedTuple):
@@ -64,9 +65,9 @@ class _State(NamedTuple):
     trial: Array
     gain: Array
     pure: Array
-    decrement: Array
     was_steady: Array
     obstacle: Array
+    noise: Array  # how far rounding may move the value
 
 
 def ascend(
@@ -95,8 +96,9 @@ def ascend(
         drift = norm(new.curvature - eye)
         steady = old.pure & (drift < _STEADY)
         actual = new.value - old.local.value
-        quiet = steady & (old.decrement < _QUIET) & (actual > -_QUIET)
-        noise = 8 * eps * jnp.abs(old.local.value) + tol**2
+        noise = old.noise
+        hush = jnp.maximum(_QUIET, 10 * noise)
+        quiet = steady & (old.ascent.decrement < hush) & (actual > -hush)
         ratio = jnp.where(finite, (actual + noise) / (old.gain + noise), -1)
         accept = finite & (first | quiet | (ratio > 1e-4))
         point, local, basis, inverse = choose(
@@ -118,7 +120,7 @@ def ascend(
         scale = jnp.where(scale > 0, scale, 1 / jnp.maximum(jnp.abs(point), 1))
         length = norm(scale * (old.trial - old.point))
         growth = jnp.where(jnp.abs(ratio - 1) < 0.05, 10, jnp.where(ratio > 0.75, 2.5, 0))
-        radius = jnp.maximum(old.radius, jnp.where(actual > 10 * noise, growth * length, 0))
+        radius = jnp.maximum(old.radius, jnp.where(old.gain > 10 * (8 * eps * jnp.abs(old.local.value) + tol**2), growth * length, 0))
         radius = jnp.minimum(radius, 10 * (height + length))
         radius = jnp.where(accept & (quiet | (ratio > 0.25)), radius, length / 4)
         radius = jnp.where(first, 3 * height, radius)
@@ -137,17 +139,19 @@ def ascend(
 
         # Decide whether this is the end.
         resolution = eps * norm(dot(jnp.abs(next_inverse), jnp.abs(point)))
-        long_enough = old.decrement > 10 * dither
-        stale = decrement * drift / jnp.maximum(old.decrement, dither)  # curvature yet to change
+        long_enough = old.ascent.decrement > 10 * dither
+        stale = decrement * drift / jnp.maximum(old.ascent.decrement, dither)  # curvature yet to change
         close = (
             (decrement <= jnp.maximum(tol / 10, resolution))
             | ((stale <= tol / 3) & (decrement**2 <= tol))
-            | (quiet & long_enough & (decrement > old.decrement / 2))
+            | (quiet & long_enough & (decrement > old.ascent.decrement / 2))
         )
         settled = accept & steady & (long_enough | old.was_steady)
-        unsettled = old.pure & ~steady & (decrement <= jnp.maximum(tol, resolution))
+        tiny = jnp.maximum(decrement, old.ascent.decrement) <= jnp.maximum(tol, resolution)
+        unsettled = old.pure & ~steady & tiny
         spent = jnp.where(step.pure, unsettled, (step.gain <= noise) | (trial == point).all())
-        steep = (norm(gradient / scale) > 1e3 * tol) & (radius < _QUIET)
+        slope = norm(gradient / scale)
+        steep = (slope > 1e3 * tol) & (radius < _QUIET)
         outward = logarithmic & (gradient * jnp.sign(point) > 0.1)
         far = jnp.max(jnp.where(outward, jnp.abs(point), 0))
         overflow = (far > _FAR) | (jnp.max(sharpness) > 1e30) | (local.value > 1e30)
@@ -159,7 +163,7 @@ def ascend(
             [
                 first & ~jnp.isfinite(new.value),
                 first & ~finite,
-                (peak | spent) & (resolution > _UNRESOLVED) | (far > 5 * _FAR) & ~first,
+                (peak | spent | (slope < 30)) & (resolution > _UNRESOLVED) | (far > 5 * _FAR) & ~first,
                 peak,
                 spent,
                 iterations >= max_iter,
@@ -185,17 +189,18 @@ def ascend(
             jnp.where(accept, old.ascent.refused, old.trial),
             sharpness,
             jnp.maximum(sharpness, old.ascent.sharpest),
+            decrement,
         )
         return _State(
             ascent, point, local, basis, inverse, scale, radius, trial, gain_of(local, z),
-            step.pure, decrement, accept & steady, obstacle.astype(int),
+            step.pure, accept & steady, obstacle.astype(int), noise + eps * jnp.sum(sharpness * jnp.abs(point)),
         )  # fmt: skip
 
     zero, zeros, no = jnp.zeros((), dtype), jnp.zeros_like(start), jnp.zeros((), bool)
     count = jnp.zeros((), int)
-    ascent = Ascent(start, zero, eye, eye, count, count - 1, start, zeros, zeros)
+    ascent = Ascent(start, zero, eye, eye, count, count - 1, start, zeros, zeros, zero)
     state = _State(
         ascent, start, Local(zero, zeros, eye), eye, eye, zeros + 1, zero, start, zero,
-        no, zero, no, count + Outcome.STALLED,
+        no, no, count + Outcome.STALLED, zero,
     )  # fmt: skip
     return lax.while_loop(lambda s: s.ascent.outcome == Outcome.RUNNING, iterate, state).ascent
