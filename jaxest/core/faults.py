@@ -10,6 +10,7 @@ from jaxest.core.errors import listing, rows_named
 from jaxest.core.form import is_missing
 from jaxest.core.problem import Problem
 from jaxest.runtime.lanes import call
+from jaxest.runtime.mesh import on_host
 from jaxest.solvers.derivatives import expand
 
 
@@ -26,7 +27,7 @@ def _names(problem: Problem) -> list[str]:
 def row_contents(problem: Problem, row: int) -> str:
     """The values that the model reads in a row, in words."""
     show = lambda x: np.array2string(np.asarray(x), threshold=6, formatter={"all": "{:g}".format})
-    pairs = list(zip(_names(problem), problem.columns, strict=True))
+    pairs = list(zip(_names(problem), map(on_host, problem.columns), strict=True))
     return listing(
         [f"{'the value' if n == 'the data' else n} is {show(x[row])}" for n, x in pairs if x.ndim]
     )
@@ -48,7 +49,7 @@ def describe_data(problem: Problem) -> str | None:
     }
     if rows.get("missing"):
         for name, column in zip(_names(problem), problem.columns, strict=True):
-            absent = np.atleast_1d(is_missing(np.asarray(column)))
+            absent = np.atleast_1d(is_missing(np.asarray(on_host(column))))
             absent = absent.reshape(len(absent), -1).any(1)
             found = np.flatnonzero(absent & (weights > 0) if rowwise else absent).tolist()
             if found:
@@ -74,12 +75,23 @@ def describe_data(problem: Problem) -> str | None:
     return None
 
 
+def _live_columns(problem: Problem) -> list[np.ndarray]:
+    columns = [np.asarray(on_host(column)) for column in problem.columns]
+    if not problem.form.rowwise:
+        return columns
+    live = call(Problem.row_weights, problem) > 0
+    return [column[live] for column in columns]
+
+
+def live_data(problem: Problem) -> object:
+    """The dataset without padding or rows of weight zero."""
+    columns = _live_columns(problem)
+    return problem.form.assemble(columns, columns[0].shape[:1] if problem.form.rowwise else ())
+
+
 def count_missing(problem: Problem) -> list[str]:
     """A sentence for each column that has missing values."""
-    live = slice(None)
-    if problem.form.rowwise:
-        live = np.flatnonzero(call(Problem.row_weights, problem))  # type: ignore[assignment]
-    counts = [int(is_missing(np.atleast_1d(column)[live]).sum()) for column in problem.columns]
+    counts = [int(is_missing(column).sum()) for column in _live_columns(problem)]
     pairs = zip(_names(problem), counts, strict=True)
     return [f"There are {count:,} missing values in {name}." for name, count in pairs if count]
 

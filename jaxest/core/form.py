@@ -54,6 +54,7 @@ class Form:
     row_work: int
     approximate: bool = False  # whether the likelihood has a sum or quadrature that may be coarse
     refinement: int = 0  # how many times that has been given more nodes
+    needs_start: bool = False  # whether the model's own start has a say
 
     def assemble(self, columns: Sequence[Any], lead: tuple[int, ...] = ()) -> Any:
         """A row, or with `lead` several, from the used columns. Zeros stand for the others."""
@@ -151,7 +152,8 @@ def _analyse(
         return jaxpr.jaxpr, shapes
 
     shapes = {}
-    if any(value is None for value in params_of(model).values()) and model.defines("start"):
+    needs_start = model.revises_start or any(value is None for value in params_of(model).values())
+    if needs_start and model.defines("start"):
         begin = lambda numbers, data: started(eqx.combine(numbers, static), data, jax.random.key(0))
         shapes = {name: value.shape for name, value in trace(begin, lead, numbers)[1].items()}
     layout = Layout(model, shapes, fixed)
@@ -183,7 +185,7 @@ def _analyse(
         width += max(sizes)
     form = Form(
         layout, structure, leaves, kept, rowwise, model.accepts_missing, model.defines("canonical"),
-        model.default_restarts if layout.unset else 1, mode, sequential,
-        max(width, 1) + (layout.free_size if rowwise else 0), approximate,
+        model.default_restarts if needs_start else 1, mode, sequential,
+        max(width, 1) + (layout.free_size if rowwise else 0), approximate, 0, needs_start,
     )  # fmt: skip
     return form, max(sizes, default=1)

@@ -117,6 +117,11 @@ class Model(eqx.Module):
                 field.kw_only = not cls.__dict__.get("positional_fields", False)
             setattr(cls, name, field)
 
+    @property
+    def revises_start(self) -> bool:
+        """Whether `start` may replace set values too, as where components begin identical."""
+        return False
+
     def defines(self, method: str) -> bool:
         """Whether the model has its own `method`. A wrapper answers for what it wraps."""
         own = getattr(type(self), method) is not getattr(Model, method)

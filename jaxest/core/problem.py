@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxest.core.form import Form, is_missing, log_density
+from jaxest.core.latent import refinement
 from jaxest.core.layout import Layout, Params
 from jaxest.numerics.hazards import indexes_fit, with_finite_derivatives
 from jaxest.runtime.lanes import Load
@@ -96,7 +97,9 @@ class Problem:
         """The log density of one row of `columns`, or of them all for a whole-data model."""
 
         def plain(params: Params, columns: tuple[Array, ...]) -> Array:
-            return log_density(self.model(params), self.form.assemble(columns), self.form.rowwise)
+            data = self.form.assemble(columns)
+            with refinement(self.form.refinement):
+                return log_density(self.model(params), data, self.form.rowwise)
 
         return (with_finite_derivatives(plain) if self.careful else plain)(params, columns)
 
@@ -106,7 +109,8 @@ class Problem:
             return jax.vmap(self.density, (None, 0))(params, self.columns)
         model = self.model(params)
         if model.defines("log_likelihood_terms"):
-            return jnp.ravel(model.log_likelihood_terms(self.data()))
+            with refinement(self.form.refinement):
+                return jnp.ravel(model.log_likelihood_terms(self.data()))
         return self.density(params, self.columns)[None]
 
     def total(self, fn: Callable[..., Any], stride: Array | None = None) -> Any:

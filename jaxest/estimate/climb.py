@@ -7,10 +7,13 @@ from jaxest.core.problem import Problem
 from jaxest.estimate.solution import Reason, Settings, Solution, among, moved
 from jaxest.estimate.starts import begin
 from jaxest.solvers import krylov
+from jaxest.solvers.control import choose
 from jaxest.solvers.first_order import descend
 from jaxest.solvers.linalg import cholesky_pair
-from jaxest.solvers.newton import Ascent, Outcome, ascend
+from jaxest.solvers.newton import BOLD, CAUTIOUS, Ascent, Outcome, ascend
 
+# A fit to a few blocks of many rows is a cheap start for the first attempt.
+_PILOT, _FIRST, _SECOND, _DONE = range(4)
 _PILOT_STRIDE = 16
 _PILOT_STEPS = 30
 _FIRST_ORDER_SIZE = 100  # beyond this many parameters, L-BFGS does the travelling
@@ -43,27 +46,34 @@ def climb(problem: Problem, start: Solution | Array, settings: Settings) -> Solu
         return moved(problem, solution, solution.free, value, reason, jnp.zeros((0, 0)))
     if fresh and (settings.optimizer is not None or layout.free_size > _FIRST_ORDER_SIZE):
         solution = _approach(problem, solution, settings, 1e-4)
-    budget = _budget(solution, settings)
+    budget, logarithmic = _budget(solution, settings), jnp.asarray(layout.logarithmic)
+    piloted = fresh and problem.form.rowwise and problem.rows >= 4 * _PILOT_STRIDE * problem.block
 
-    def run(point: Array, stride: Array | None, budget: Array, tol: Array) -> Ascent:
-        evaluate = lambda u, basis: problem.expand(u, basis, stride=stride)
-        return ascend(evaluate, point, jnp.asarray(layout.logarithmic), budget, tol)
-
-    if fresh and problem.form.rowwise and problem.rows >= 4 * _PILOT_STRIDE * problem.block:
-        # A fit to a few of the blocks is a cheap start. Both fits share one compiled solver.
-        def stage(point: Array, options: tuple[Array, ...]) -> tuple[Array, Ascent]:
-            ascent = run(point, *options)
-            return jnp.where(ascent.outcome == Outcome.PEAK, ascent.point, point), ascent
-
-        options = (
-            jnp.array([_PILOT_STRIDE, 1]),
-            jnp.stack([jnp.minimum(budget, _PILOT_STEPS), budget]),
-            jnp.stack([1e-2, settings.tol]),
+    def attempt(state: tuple[Array, Array, Ascent]) -> tuple[Array, Array, Ascent]:
+        """All attempts share one compiled solver."""
+        number, point, best = state
+        pilot, second = number == _PILOT, number == _SECOND
+        stride = jnp.where(pilot, _PILOT_STRIDE, 1) if piloted else None
+        spent = jnp.where(second, best.iterations, 0)
+        ascent = ascend(
+            lambda u, basis: problem.expand(u, basis, stride=stride),
+            point,
+            logarithmic,
+            jnp.where(pilot, jnp.minimum(budget, _PILOT_STEPS), budget - spent),
+            jnp.where(pilot, 1e-2, settings.tol),
+            choose(second, CAUTIOUS, BOLD),
         )
-        ascent = Ascent(*(x[1] for x in lax.scan(stage, solution.free, options)[1]))
-    else:
-        ascent = run(solution.free, None, budget, settings.tol)
-    return after(problem, solution, ascent)
+        peak = ascent.outcome == Outcome.PEAK
+        better = ascent.value > best.value + jnp.where(peak, -1e-9, 1e-6)
+        better &= ascent.outcome != Outcome.EXHAUSTED
+        best = choose(~second | better, ascent, best)._replace(iterations=spent + ascent.iterations)
+        # Long steps can land on a plateau that short ones would have passed by.
+        doubtful = among(ascent.outcome, Outcome.LEVEL, Outcome.KINKED, Outcome.STALLED)
+        again = pilot | (doubtful & (solution.iterations == 0))
+        return jnp.where(again, number + 1, _DONE), jnp.where(pilot & peak, ascent.point, point), best
+
+    state = (jnp.array(_PILOT if piloted else _FIRST), solution.free, Ascent.before(solution.free))
+    return after(problem, solution, lax.while_loop(lambda s: s[0] < _DONE, attempt, state)[2])
 
 
 def after(problem: Problem, solution: Solution, ascent: Ascent) -> Solution:

@@ -8,6 +8,7 @@ from jaxest.core.faults import (
     describe_data,
     describe_slopes,
     describe_start,
+    live_data,
     row_contents,
     terms_at,
 )
@@ -46,7 +47,8 @@ _FIXED_TEXT = {
     ),
     Reason.INEXACT: (
         "The sum or quadrature over the latent variable is too coarse at this estimate. "
-        "Give it more terms or nodes."
+        "Declare any bounds of z in latent(row), split z at any jump or kink, or raise nodes= "
+        "(jx.Continuous) or terms= (jx.Count)."
     ),
     Reason.UNFINISHED: (
         f"The fit could not be confirmed as a regular maximum, and with over {DENSE_LIMIT:,} "
@@ -173,7 +175,7 @@ def _unbounded(problem: Problem, solution: Solution) -> str:
     else:
         k = int(np.argmax(np.abs(values - origin) / (np.abs(origin) + 1)))
         how, name, index = f"{layout.names[k]} passes {values[k]:.6g}", "", ()
-    meaning = model.describe_collapse(name, tuple(map(int, index)), problem.data()) or (
+    meaning = model.describe_collapse(name, tuple(map(int, index)), live_data(problem)) or (
         "The model fits some or all of the rows exactly: look for tied or constant data"
     )
     return (

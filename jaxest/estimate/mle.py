@@ -13,7 +13,7 @@ from jaxest.core.keys import key_data
 from jaxest.estimate.fit import Fit, Source
 from jaxest.estimate.messages import impossible_rows
 from jaxest.estimate.pipeline import Run
-from jaxest.estimate.solution import Reason, Settings, Solution, Status, default_tolerance
+from jaxest.estimate.solution import MAX_ITER, Reason, Settings, Solution, Status, default_tolerance
 from jaxest.runtime.tracing import tracing
 
 
@@ -46,7 +46,7 @@ def mle(
         key: A JAX key or an integer seed for the restarts.
         batched: True if the data and weights have a leading axis of datasets or are lists; or
             which of "data", "model" and "weights" do.
-        max_iter: The most steps to take; 1,000 by default.
+        max_iter: The most steps to take; 4,000 by default.
         tol: The distance from the maximum to stop within, in standard errors; 1e-6 by default.
         progress: Whether to show a bar. By default one appears after two seconds.
         optimizer: An optax optimiser to run first. Newton's method finishes and judges the fit.
@@ -55,7 +55,7 @@ def mle(
         model, data, weights=weights, fixed=fixed, prior=prior, missing=missing, batched=batched
     )
     run = prepare(
-        intake, restarts, key, 1000 if max_iter is None else max_iter, tol, progress, optimizer
+        intake, restarts, key, MAX_ITER if max_iter is None else max_iter, tol, progress, optimizer
     )
     method = "posterior mode" if prior else "maximum likelihood"
     return announce(assemble(intake, run, run.solve(), method))
@@ -83,7 +83,7 @@ def prepare(
     settings = Settings(
         int(max_iter),
         tol,
-        key_data(key) if restarts > 1 or form.layout.unset else None,
+        key_data(key) if restarts > 1 or form.needs_start else None,
         restarts > 1,
         optimizer,
     )

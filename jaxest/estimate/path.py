@@ -15,154 +15,155 @@ from jax import Array, lax
 from jaxest.core.problem import Problem
 from jaxest.estimate.climb import after
 from jaxest.estimate.solution import Reason, Settings, Solution, among, moved
-from jaxest.estimate.verdict import Stop, read_path
+from jaxest.estimate.verdict import Stop, persistent, read_path
 from jaxest.estimate.walls import Walls
 from jaxest.solvers.control import choose, when
 from jaxest.solvers.derivatives import Local, expand, slopes_along
-from jaxest.solvers.newton import Outcome, ascend
+from jaxest.solvers.linalg import dot
+from jaxest.solvers.newton import Ascent, Outcome, ascend
 
-# Stage 0 climbs freely. Stage 1 pulls towards zero, which brings a point back from a plateau.
-# The others pull towards where stage 1 ended.
-_STRENGTHS = np.array([0, 3e-2, 1e-2, 1e-4, 1e-6, 1e-8])
+# After a free climb, a pull towards zero brings the point back from any plateau. The fading
+# pulls aim at where that ended. If the model's rounding noise drowns one of them, a last stage
+# holds the travelling coordinates where the free climb left them, and solves for the rest.
+_FREE, _RETURN, _HOLD, _END = 0, 1, 6, 7
+_STRENGTHS = np.array([0, 3e-2, 1e-2, 1e-4, 1e-6, 1e-8, 1e-2])
 _STAGE_STEPS = 400
+
+
+class _Pull(NamedTuple):
+    """Quadratic near the anchor and linear far away, so it never stops a real ascent."""
+
+    anchor: Array
+    scale: Array
+
+    def at(self, point: Array) -> tuple[Array, Array, Array]:
+        """The value, and each coordinate's slope and curvature."""
+        t = (point - self.anchor) / self.scale
+        root = jnp.sqrt(1 + t * t)
+        return jnp.sum(root - 1), t / root / self.scale, 1 / root**3 / self.scale**2
 
 
 class _State(NamedTuple):
     stage: Array
     point: Array
-    anchor: Array
-    scale: Array
+    pull: _Pull
     walls: Walls
     unpulled: Solution  # the answer if the path fails
     stops: Stop  # the last three, newest last
-    good: Array
+    count: Array
+    final: Stop
     iterations: Array
+
+
+def _penalised(
+    problem: Problem, state: _State, pull: _Pull, budget: Array, tol: Array
+) -> tuple[Ascent, Array]:
+    """One stage's ascent, with the penalty taken off its value; and the unpenalised sharpness."""
+    strength, free = jnp.asarray(_STRENGTHS)[state.stage], state.stage == _FREE
+    barrier = lambda u: strength * jnp.sum(jnp.log(state.walls.gaps(problem, u)))
+
+    def evaluate(u: Array, basis: Array) -> Local:
+        value, slope, bend = (strength * x for x in pull.at(u))
+        parts = [problem.expand(u, basis), Local(-value, -dot(basis.T, slope), dot(basis.T * bend, basis))]
+        if problem.careful:
+            # In reverse mode a NaN in a margin that is not a wall would spread to the walls.
+            mode = problem.form.mode
+            mode = "forward" if mode == "mixed" and len(u) <= 64 else mode
+            walled = lambda _: expand(barrier, u, basis, mode)
+            nothing = jax.tree.map(jnp.zeros_like, parts[0])
+            parts.append(when(state.walls.signs[0] != 0, walled, nothing))
+        return jax.tree.map(lambda *terms: sum(terms), *parts)
+
+    ascent = ascend(
+        evaluate,
+        state.point,
+        jnp.asarray(problem.layout.logarithmic),
+        jnp.where(free, budget, _STAGE_STEPS),
+        jnp.where(free, tol, jnp.maximum(1e-5, tol) * jnp.sqrt(strength)),
+    )
+    loss, _, bend = (strength * x for x in pull.at(ascent.point))
+    own = jnp.sqrt(jnp.abs(ascent.sharpness**2 - bend))
+    return ascent._replace(value=ascent.value + loss - barrier(ascent.point)), own
 
 
 def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Solution:
     """The solution with its final reason, and a mark on each element."""
     layout = problem.layout
     logarithmic, size = jnp.asarray(layout.logarithmic), layout.free_size
-    sharpest = solution.basis[0]
+    sharpest, budget = solution.basis[0], settings.max_iter - solution.iterations
 
-    def pull_scale(point: Array) -> Array:
+    def pull_of(state: _State) -> _Pull:
         least = jnp.where(logarithmic, 1, jnp.where(sharpest > 0, 1e-3 / sharpest, 0))
-        scale = jnp.maximum(jnp.abs(point), least)
-        return jnp.where(scale > 0, scale, 1)
+        distance = jnp.maximum(jnp.abs(state.point), least)
+        home = _Pull(jnp.zeros(size), jnp.where(distance > 0, distance, 1))
+        travelling = persistent(state.stops.free, state.pull.scale)
+        hold = _Pull(state.point, jnp.where(travelling, 1, 1e4) * state.pull.scale)
+        return choose(state.stage == _RETURN, home, choose(state.stage == _HOLD, hold, state.pull))
 
     def run_stage(state: _State) -> _State:
-        stage, walls = state.stage, state.walls
-        strength = jnp.asarray(_STRENGTHS)[stage]
-        anchor, scale = choose(
-            stage == 1, (jnp.zeros(size), pull_scale(state.point)), (state.anchor, state.scale)
-        )
-        barrier = lambda u: strength * jnp.sum(jnp.log(walls.gaps(problem, u)))
-
-        def pull(u: Array) -> tuple[Array, Array, Array]:
-            """Quadratic near the anchor and linear far away, so it never stops a real ascent."""
-            t = (u - anchor) / scale
-            root = jnp.sqrt(1 + t * t)
-            return (
-                strength * jnp.sum(root - 1),
-                strength * t / root / scale,
-                strength / root**3 / scale**2,
-            )
-
-        def evaluate(u: Array, basis: Array) -> Local:
-            value, slope, bend = pull(u)
-            parts = [
-                problem.expand(u, basis),
-                Local(-value, -slope @ basis, basis.T * bend @ basis),
-            ]
-            if problem.careful:
-                mode = (
-                    "forward"
-                    if problem.form.mode != "reverse" and size <= 16
-                    else problem.form.mode
-                )
-                parts.append(expand(barrier, u, basis, mode))
-            return jax.tree.map(lambda *terms: sum(terms), *parts)
-
-        free_climb = stage == 0
-        ascent = ascend(
-            evaluate,
-            state.point,
-            logarithmic,
-            jnp.where(free_climb, settings.max_iter - solution.iterations, _STAGE_STEPS),
-            jnp.where(
-                free_climb, settings.tol, jnp.maximum(1e-5, settings.tol) * jnp.sqrt(strength)
-            ),
-        )
-        point, outcome = ascent.point, ascent.outcome
-        loss, _, bend = pull(point)
-        ascent = ascent._replace(value=ascent.value + loss - barrier(point))
+        stage, walls, pull = state.stage, state.walls, state.pull
+        ascent, own = _penalised(problem, state, pull_of(state), budget, settings.tol)
+        point, outcome, strength = ascent.point, ascent.outcome, jnp.asarray(_STRENGTHS)[stage]
         reached = after(problem, solution._replace(iterations=state.iterations), ascent)
         better = (reached.objective > state.unpulled.objective) & (outcome > Outcome.LEVEL)
-        keep = free_climb | better | (outcome == Outcome.RUNAWAY)
+        keep = (stage == _FREE) | better & (state.count < 3) | (outcome == Outcome.RUNAWAY)
         unpulled = choose(keep, reached, state.unpulled)
 
-        good = ~free_climb & among(outcome, Outcome.PEAK, Outcome.LEVEL)
-        stop = Stop(
-            point, reached.values, ascent.basis, walls.gaps(problem, point), ascent.value, strength,
-            outcome == Outcome.PEAK,
-        )  # fmt: skip
-        pushed = jax.tree.map(
-            lambda old, new: jnp.concatenate([old[1:], new[None]]), state.stops, stop
-        )
-        onward = good | free_climb & among(outcome, *range(Outcome.LEVEL, Outcome.BLOCKED + 1))
-        following = jnp.where(onward, stage + 1, len(_STRENGTHS))
+        ended = (stage != _FREE) & among(outcome, Outcome.PEAK, Outcome.LEVEL)
+        good = ended & (ascent.decrement < 0.1 * jnp.sqrt(strength))
+        gaps, peak = walls.gaps(problem, point), outcome == Outcome.PEAK
+        stop = Stop(point, reached.values, ascent.basis, gaps, ascent.value, strength, peak)
+        final = choose(good | ended & (stage == _HOLD), stop, state.final)
+        good &= stage != _HOLD
+        push = lambda old, new: jnp.concatenate([old[1:], new[None]])
+        stops = choose(good, jax.tree.map(push, state.stops, stop), state.stops)
+        onward = good | (stage == _FREE) & among(outcome, *range(Outcome.LEVEL, Outcome.RUNAWAY))
+        noisy = ~good & (state.count >= 3) & (stage < _HOLD) & (walls.signs == 0).all()
+        following = jnp.where(onward & (stage + 1 < _HOLD), stage + 1, jnp.where(noisy, _HOLD, _END))
 
-        # The later stages measure each coordinate by its curvature off the plateau.
-        own = jnp.sqrt(jnp.abs(ascent.sharpness**2 - bend))
-        measured = jnp.maximum(1 / ascent.sharpness, 1 / jnp.maximum(own, sharpest))
-        measured = jnp.where(jnp.isfinite(measured), measured, scale)
-        loose = good & (stage == 1) & logarithmic & (own < 1e-2)
-        point = _off_plateaus(problem, point, loose) if layout.logarithmic.any() else point
-        anchor, scale = choose(
-            stage == 1, (point, jnp.where(logarithmic, 1, measured)), (anchor, scale)
-        )
+        # The fading pulls measure each coordinate by its standard error off the plateau.
+        spread = jnp.sqrt(jnp.sum(ascent.basis**2, 1))
+        spread = jnp.maximum(spread, jnp.nan_to_num(1 / jnp.maximum(own, sharpest), posinf=0))
+        if layout.logarithmic.any():
+            point = _off_plateaus(problem, point, good & (stage == _RETURN) & logarithmic & (own < 1e-2))
+        pull = choose(stage == _RETURN, _Pull(point, jnp.where(logarithmic, 1, spread)), pull)
 
         if problem.careful:
             cross = lambda found: found[0].with_crossed(problem, point, ascent.refused)
             walls, new = when(outcome == Outcome.BLOCKED, cross, (walls, jnp.array(False)))
-            following = jnp.where(new, jnp.maximum(stage, 1), following)
+            following = jnp.where(new, jnp.clip(stage, _RETURN, _HOLD - 1), following)
             away = point - 1024 * (ascent.refused - point)
             point = jnp.where(new & (walls.gaps(problem, away) > 0).all(), away, point)
-        stops = choose(good, pushed, state.stops)
-        return _State(
-            following, point, anchor, scale, walls, unpulled, stops, state.good + good,
-            reached.iterations,
-        )  # fmt: skip
+        point = jnp.where(following == _HOLD, unpulled.free, point)
+        count = state.count + good
+        return _State(following, point, pull, walls, unpulled, stops, count, final, reached.iterations)
 
     walls, zero = Walls.none(problem), jnp.zeros(())
     blank = Stop(solution.free, solution.values, solution.basis, walls.signs, zero, zero, zero > 0)
     state = _State(
-        jnp.where(solution.reason == Reason.LEVEL, 1, 0), solution.free, solution.free,
-        jnp.ones(size), walls, solution, jax.tree.map(lambda x: jnp.stack([x] * 3), blank),
-        jnp.zeros((), int), solution.iterations,
+        jnp.where(solution.reason == Reason.LEVEL, _RETURN, _FREE), solution.free,
+        _Pull(solution.free, jnp.ones(size)), walls, solution,
+        jax.tree.map(lambda x: jnp.stack([x] * 3), blank), jnp.zeros((), int), blank,
+        solution.iterations,
     )  # fmt: skip
-    state = lax.while_loop(lambda s: s.stage < len(_STRENGTHS), run_stage, state)
+    state = lax.while_loop(lambda s: s.stage < _END, run_stage, state)
 
-    last = Stop(*(x[-1] for x in state.stops))
-    pressing = jnp.zeros(size, bool)
+    final, pressing = state.final, jnp.zeros(size, bool)
     if problem.careful:
-        mode = problem.form.mode
-        slopes = slopes_along(
-            lambda u: state.walls.gaps(problem, u), last.free, jnp.eye(size), mode
-        )
+        gaps = lambda u: state.walls.gaps(problem, u)
+        slopes = slopes_along(gaps, final.free, jnp.eye(size), problem.form.mode)
         closing = state.stops.gaps[-1] < 0.3 * state.stops.gaps[-2]
         pressing = ((slopes != 0) & closing[:, None]).any(0)
-    reason, marks = read_path(problem, state.stops, state.scale, pressing)
+    reason, marks = read_path(problem, state.stops, state.pull.scale, pressing)
 
     # The path must end as high as the free climb did, or it has slid to some other peak.
-    best, slack = state.unpulled.objective, size * 30 * last.strength
-    held = (state.good >= 3) & (last.objective >= best - 1e-3 - slack)
+    best, slack = state.unpulled.objective, 30 * size * state.stops.strength[-1]
+    held = (state.count >= 3) & (final.objective >= best - 1e-3 - slack)
     held &= state.unpulled.reason != Reason.UNBOUNDED
-    objective = jnp.where(
-        best <= last.objective + slack, jnp.maximum(best, last.objective), last.objective
-    )
-    read = moved(problem, solution, last.free, objective, reason, last.basis)._replace(marks=marks)
-    return choose(held, read, state.unpulled)._replace(iterations=state.iterations)
+    objective = jnp.maximum(final.objective, jnp.where(best < final.objective + 1e-6, best, -jnp.inf))
+    read = moved(problem, solution, final.free, objective, reason, final.basis)
+    read = choose(held, read._replace(marks=marks), state.unpulled)
+    return read._replace(iterations=state.iterations)
 
 
 def _off_plateaus(problem: Problem, point: Array, loose: Array) -> Array:

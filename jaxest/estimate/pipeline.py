@@ -11,6 +11,7 @@ from jaxest.core.problem import Problem
 from jaxest.estimate.climb import climb, climb_lightly, relabel
 from jaxest.estimate.implicit import attach
 from jaxest.estimate.path import diagnose
+from jaxest.estimate.refine import refined
 from jaxest.estimate.solution import DENSE_LIMIT, LIGHT_SIZE, Reason, Settings, Solution, among
 from jaxest.estimate.starts import seek
 from jaxest.runtime.batch import Batch
@@ -62,6 +63,9 @@ class Run:
     def solve(self, start: Any = None, like: Any = None, relabelled: bool = True) -> Solution:
         """Climb from earlier solutions, or else from each restart, and settle every verdict."""
         start = self.numbers() if start is None else start
+        return refined(self, lambda: self._solve(start, like, relabelled))
+
+    def _solve(self, start: Any, like: Any, relabelled: bool) -> Solution:
         if self.light:
             start = self.map(climb_lightly, start, self.settings)
             certain = not tracing() and (start.reason != Reason.UNFINISHED).all()

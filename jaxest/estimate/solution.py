@@ -13,6 +13,7 @@ from jaxest.core.problem import Problem
 from jaxest.solvers.derivatives import slopes_along
 from jaxest.solvers.newton import Outcome
 
+MAX_ITER = 4000  # a narrow curved valley can take thousands of steps
 LIGHT_SIZE = 200  # beyond this many parameters, a fit is judged without a dense Hessian
 DENSE_LIMIT = 5000  # the solver holds about twenty matrices of this order, 4 GB in all
 
@@ -119,7 +120,7 @@ def default_tolerance() -> float:
 class Settings:
     """The caller's options for the solvers. `key` is raw key data."""
 
-    max_iter: Any = 1000
+    max_iter: Any = MAX_ITER
     tol: Any = dataclasses.field(default_factory=default_tolerance)
     key: Any = None
     restarts: bool = dataclasses.field(default=False, metadata={"static": True})

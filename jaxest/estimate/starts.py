@@ -36,18 +36,16 @@ def _typical_rows(problem: Problem) -> object:
 def _filled(problem: Problem, key: Array) -> Array:
     """The values, with the unset ones from the model's `start`, or else at their centre."""
     layout = problem.layout
-    if not layout.unset:
-        return problem.values
     given = layout.unravel(problem.values)
     params = given | {n: problem.params(jnp.zeros(layout.free_size))[n] for n in layout.unset}
     model = problem.model(given | dict.fromkeys(layout.unset))
     if model.defines("start"):
         proposed = started(model, _typical_rows(problem), key)
-        for name in proposed.keys() & set(layout.unset):
+        for name in [n for n in proposed if n in layout.unset or model.revises_start]:
             # Degenerate data can push a proposal onto a limit, such as a scale of zero.
             usable = jnp.isfinite(layout.slots[name].unconstrain(proposed[name])).all()
             params[name] = jnp.where(usable, proposed[name], params[name])
-    return layout.ravel(params)
+    return jnp.where(layout.held, problem.values, layout.ravel(params))
 
 
 def _scattered(problem: Problem, free: Array, key: Array) -> Array:
@@ -64,15 +62,12 @@ def _scattered(problem: Problem, free: Array, key: Array) -> Array:
 def begin(problem: Problem, number: Array, settings: Settings) -> Solution:
     """The `number`-th start, checked along with the data."""
     layout = problem.layout
-    if not (settings.restarts or layout.unset):
-        values = problem.values
-        free = layout.unconstrain(values)
-    else:
-        key = lambda k: key_for(settings.key, k)
-        values = _filled(problem, key(number))
-        free = layout.unconstrain(values)
+    key = lambda k: key_for(settings.key, k)
+    fill = lambda k: _filled(problem, key(k)) if problem.form.needs_start else problem.values
+    values = fill(number)
+    free = layout.unconstrain(values)
     if settings.restarts and problem.form.restarts == 1:  # else its own starts differ
-        repeated = (number > 0) & (values == _filled(problem, key(0))).all()
+        repeated = (number > 0) & (values == fill(0)).all()
         free = jnp.where(repeated, _scattered(problem, free, key(number)), free)
     reason = jnp.where(layout.admits(values).all(), Reason.UNFINISHED, Reason.BAD_START)
     reason = jnp.where(problem.data_are_valid(layout.unravel(values)), reason, Reason.BAD_DATA)

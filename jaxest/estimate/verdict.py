@@ -25,7 +25,7 @@ class Stop(NamedTuple):
     peak: Array
 
 
-def _persistent(positions: Array, scale: Array) -> Array:
+def persistent(positions: Array, scale: Array) -> Array:
     """A convergent coordinate's moves shrink as the penalty does, a hundredfold each time."""
     earlier, later = jnp.abs(jnp.diff(positions, axis=0))
     return (later >= 0.3 * earlier) & (later > 1e-3 * scale)
@@ -42,14 +42,14 @@ def read_path(problem: Problem, stops: Stop, scale: Array, pressing: Array) -> t
     before, variance = jnp.sum(factors**2, -1)
     unstable = ~(jnp.abs(variance - before) <= 0.2 * variance) & ~layout.held
 
-    moving = _persistent(stops.free, scale)
+    moving = persistent(stops.free, scale)
     elements, coordinates = layout.owners
     spread = lambda flags: jnp.zeros(len(layout.slots), bool).at[coordinates].max(flags)[elements]
     running, limited = spread(moving & ~layout.logarithmic), spread(moving & layout.logarithmic)
     linked = link(stops.values, lower, upper)
     reach = jnp.sqrt(variance * stops.strength[-1]) * link_slope(stops.values[-1], lower, upper)
     at_limit = ~jnp.isfinite(linked[-1])  # rounding has closed the gap
-    drifting = unstable & (running | limited) & (_persistent(linked, reach) | at_limit)
+    drifting = unstable & (running | limited) & (persistent(linked, reach) | at_limit)
     up = jnp.where(at_limit, linked[-1] > 0, linked[-1] > linked[-2])
     bounded = np.isfinite(lower) | np.isfinite(upper)
     # A matrix can turn singular, or two ordered values meet, with no element at a limit.

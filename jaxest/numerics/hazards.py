@@ -31,6 +31,9 @@ def with_finite_derivatives(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     def rule(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[Any]:
         shape = equation.outvars[0].aval.shape  # type: ignore[attr-defined]
+        inner = equation.params.get("call_jaxpr")
+        if inner is not None and inner.jaxpr.debug_info.func_name in ("xlogy", "xlog1py"):
+            return run(inner, inputs, varying, rule)  # their own rules divide zero by zero
         if not (
             any(varying)
             and equation.primitive.name in _SINGULAR

@@ -7,7 +7,7 @@ it never settles, whatever the units. That is the whole test, and it costs no ex
 
 from collections.abc import Callable
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,7 +19,6 @@ from jaxest.solvers.trust import gain_of, trust_step
 
 _STEADY = 0.1  # the largest relative change in curvature over a step that ends at a peak
 _QUIET = 0.03  # in standard errors; rounding noise can outweigh the gain of a shorter step
-_LOG_STEP = 3.0  # a longer step in a logarithm is apt to land on a plateau
 _FAR = 40.0  # a logarithm this large that is still steep has no end in sight
 _UNRESOLVED = 0.1  # in standard errors; the spacing of floats is no longer negligible
 
@@ -39,6 +38,19 @@ class Outcome(IntEnum):
     NO_SLOPE = 9  # at the start
 
 
+class Pace(NamedTuple):
+    """How readily the trust region grows."""
+
+    first_radius: Any  # as a share of the root of the objective
+    fading: Any  # the most that a coordinate's scale may fall in a step
+    growth: Any
+    log_step: Any  # a longer step in a logarithm is apt to land on a plateau
+
+
+BOLD = Pace(1.0, 1.25, 4.0, 3.0)
+CAUTIOUS = Pace(0.02, 1.0, 2.0, 0.5)
+
+
 class Ascent(NamedTuple):
     """Where an ascent ended. At a peak, `basis @ basis.T` is the inverse curvature."""
 
@@ -53,21 +65,86 @@ class Ascent(NamedTuple):
     sharpest: Array  # its largest value on the way
     decrement: Array  # the length of the last step, in standard errors
 
+    @staticmethod
+    def before(start: Array) -> "Ascent":
+        """An ascent that has not begun."""
+        zeros, eye = jnp.zeros_like(start), jnp.eye(len(start), dtype=start.dtype)
+        zero, count = jnp.zeros((), start.dtype), jnp.zeros((), int)
+        return Ascent(start, zero, eye, eye, count, count - 1, start, zeros, zeros, zero)
 
-class _State(NamedTuple):
-    ascent: Ascent
+
+class _Site(NamedTuple):
+    """A point, and the quadratic model there along `basis`."""
+
     point: Array
     local: Local
     basis: Array
-    inverse_basis: Array
+    inverse: Array
+
+    def gradient(self) -> Array:
+        return dot(self.inverse.T, self.local.gradient)
+
+    def sharpness(self) -> Array:
+        return jnp.sqrt(jnp.abs(jnp.sum(self.inverse * dot(self.local.curvature, self.inverse), 0)))
+
+    def rounding(self, tol: Array) -> Array:
+        """The least gain that is worth a step."""
+        return 8 * jnp.finfo(self.point.dtype).eps * jnp.abs(self.local.value) + tol**2 / 2
+
+
+class _State(NamedTuple):
+    ascent: Ascent
+    site: _Site
     scale: Array
     radius: Array
     trial: Array
-    gain: Array
+    gain: Array  # expected of the trial
     pure: Array
     was_steady: Array
     obstacle: Array
-    noise: Array  # how far rounding may move the value
+
+
+class _Trial(NamedTuple):
+    """What became of a trial point."""
+
+    accepted: Array
+    finite: Array
+    ratio: Array  # of the actual to the expected gain
+    drift: Array
+    steady: Array
+    quiet: Array
+
+
+def _judge(old: _State, new: Local, tol: Array) -> _Trial:
+    site, eps = old.site, jnp.finfo(old.trial.dtype).eps
+    finite = jnp.isfinite(new.value + jnp.sum(new.gradient) + jnp.sum(new.curvature))
+    drift = norm(new.curvature - jnp.eye(len(old.trial), dtype=old.trial.dtype))
+    steady = old.pure & (drift < _STEADY)
+    actual = new.value - site.local.value
+    noise = old.pure * site.rounding(tol) + eps * jnp.sum(old.ascent.sharpness * jnp.abs(site.point))
+    hush = jnp.maximum(_QUIET, 10 * noise)
+    quiet = steady & (old.ascent.decrement < hush) & (actual > -hush)
+    ratio = jnp.where(finite, jnp.where(quiet, 1, (actual + noise) / (old.gain + noise)), -1)
+    accepted = finite & ((old.ascent.iterations < 0) | (ratio > 1e-4))
+    return _Trial(accepted, finite, ratio, drift, steady, quiet)
+
+
+def _region(
+    old: _State, site: _Site, trial: _Trial, logarithmic: Array, pace: Pace, tol: Array
+) -> tuple[Array, Array]:
+    """Each coordinate's scale, and the radius in standard errors: roots of the objective."""
+    first, height = old.ascent.iterations < 0, jnp.sqrt(1 + jnp.abs(site.local.value))
+    scale = jnp.maximum(site.sharpness(), jnp.abs(site.gradient()) / height)
+    remembered = old.scale / jnp.where(trial.accepted, pace.fading, 1)
+    scale = jnp.maximum(scale, jnp.where(first, 0, remembered))
+    scale = jnp.where(logarithmic, jnp.maximum(scale, 0.1), scale)
+    scale = jnp.where(scale > 0, scale, 1 / jnp.maximum(jnp.abs(site.point), 1))
+    length = norm(scale * (old.trial - old.site.point))
+    growth = jnp.where(jnp.abs(trial.ratio - 1) < 0.05, pace.growth, 2.0 * (trial.ratio > 0.75))
+    earned = jnp.where(old.gain > 10 * old.site.rounding(tol), growth * length, 0)
+    radius = jnp.minimum(jnp.maximum(old.radius, earned), 10 * (height + length))
+    radius = jnp.where(trial.ratio > 0.25, radius, length / 3)
+    return scale, jnp.where(first, pace.first_radius * height, radius)
 
 
 def ascend(
@@ -76,131 +153,91 @@ def ascend(
     logarithmic: Array,
     max_iter: Array,
     tol: Array,
+    pace: Pace = BOLD,
 ) -> Ascent:
     """Climb from `start` until a step is shorter than `tol` standard errors.
 
     `evaluate(point, basis)` expands the objective. `logarithmic` marks the coordinates that
     have an absolute scale, as a logarithm does; the others are scaled by their curvature.
     """
-    size, dtype = len(start), start.dtype
-    eye, eps = jnp.eye(size, dtype=dtype), jnp.finfo(dtype).eps
-    log_step = _LOG_STEP * jnp.sqrt(jnp.maximum(jnp.sum(logarithmic) / 4, 1))
-    dither = tol / 30
+    eps, dither = jnp.finfo(start.dtype).eps, tol / 30
+    log_step = pace.log_step * jnp.sqrt(jnp.maximum(jnp.sum(logarithmic) / 4, 1))
 
     def iterate(old: _State) -> _State:
-        new = evaluate(old.trial, old.ascent.basis)
-        first = old.ascent.iterations < 0
-        finite = jnp.isfinite(new.value + jnp.sum(new.gradient) + jnp.sum(new.curvature))
-
-        # Judge the trial point.
-        drift = norm(new.curvature - eye)
-        steady = old.pure & (drift < _STEADY)
-        actual = new.value - old.local.value
-        noise = old.noise
-        hush = jnp.maximum(_QUIET, 10 * noise)
-        quiet = steady & (old.ascent.decrement < hush) & (actual > -hush)
-        ratio = jnp.where(finite, (actual + noise) / (old.gain + noise), -1)
-        accept = finite & (first | quiet | (ratio > 1e-4))
-        point, local, basis, inverse = choose(
-            accept | first,
-            (old.trial, new, old.ascent.basis, old.ascent.inverse_basis),
-            (old.point, old.local, old.basis, old.inverse_basis),
-        )
-        gradient = dot(inverse.T, local.gradient)
-        jump = norm((dot(old.ascent.inverse_basis.T, new.gradient) - gradient) / old.scale)
+        before, first = old.ascent, old.ascent.iterations < 0
+        tried = _Site(old.trial, evaluate(old.trial, before.basis), before.basis, before.inverse_basis)
+        trial = _judge(old, tried.local, tol)
+        site = choose(trial.accepted | first, tried, old.site)
+        point, local, basis, inverse = site
+        gradient, sharpness, rounding = site.gradient(), site.sharpness(), site.rounding(tol)
+        jump = norm((tried.gradient() - gradient) / old.scale)
         obstacle = jnp.where(jump > _QUIET, Outcome.KINKED, Outcome.STALLED)
-        obstacle = jnp.where(accept, old.obstacle, jnp.where(finite, obstacle, Outcome.BLOCKED))
+        obstacle = jnp.where(trial.finite, obstacle, Outcome.BLOCKED)
+        obstacle = jnp.where(trial.accepted, old.obstacle, obstacle).astype(int)
 
-        # Shape the trust region. A radius is in standard errors, so in roots of the objective.
-        height = jnp.sqrt(1 + jnp.abs(local.value))
-        sharpness = jnp.sqrt(jnp.abs(jnp.sum(inverse * dot(local.curvature, inverse), 0)))
-        scale = jnp.maximum(sharpness, jnp.abs(gradient) / height)
-        scale = jnp.where(first, scale, jnp.maximum(scale, old.scale / jnp.where(accept, 2, 1)))
-        scale = jnp.where(logarithmic, jnp.maximum(scale, 0.1), scale)
-        scale = jnp.where(scale > 0, scale, 1 / jnp.maximum(jnp.abs(point), 1))
-        length = norm(scale * (old.trial - old.point))
-        growth = jnp.where(jnp.abs(ratio - 1) < 0.05, 10, jnp.where(ratio > 0.75, 2.5, 0))
-        radius = jnp.maximum(old.radius, jnp.where(old.gain > 10 * (8 * eps * jnp.abs(old.local.value) + tol**2), growth * length, 0))
-        radius = jnp.minimum(radius, 10 * (height + length))
-        radius = jnp.where(accept & (quiet | (ratio > 0.25)), radius, length / 4)
-        radius = jnp.where(first, 3 * height, radius)
+        scale, radius = _region(old, site, trial, logarithmic, pace, tol)
         reach = jnp.minimum(radius / scale, jnp.where(logarithmic, log_step, jnp.inf))[:, None]
-
-        noise = 8 * eps * jnp.abs(local.value) + tol**2 / 2
-        step = trust_step(local, basis / reach, inverse * reach.T, noise / 2)
-        move = dot(basis, step.z)
+        step = trust_step(local, basis / reach, inverse * reach.T, rounding / 2)
         next_basis, next_inverse = dot(basis, step.inverse_root), dot(step.root, inverse)
         decrement = norm(dot(step.root, step.z))
         # A tiny push in every direction makes the next curvature speak for all of them.
-        push = dither * dot(step.inverse_root, scatter(size, old.ascent.iterations))
+        push = dither * dot(step.inverse_root, scatter(len(start), before.iterations))
         push = push / jnp.maximum(norm(dot(basis / reach, push)), 1)
         z = step.z + jnp.where(step.pure, push, 0)
-        trial = point + dot(basis, z)
+        next_trial = point + dot(basis, z)
 
-        # Decide whether this is the end.
         resolution = eps * norm(dot(jnp.abs(next_inverse), jnp.abs(point)))
-        long_enough = old.ascent.decrement > 10 * dither
-        stale = decrement * drift / jnp.maximum(old.ascent.decrement, dither)  # curvature yet to change
+        long_enough = before.decrement > 10 * dither
+        yet_to_drift = decrement * trial.drift / jnp.maximum(before.decrement, dither)
         close = (
             (decrement <= jnp.maximum(tol / 10, resolution))
-            | ((stale <= tol / 3) & (decrement**2 <= tol))
-            | (quiet & long_enough & (decrement > old.ascent.decrement / 2))
+            | ((yet_to_drift <= tol / 3) & (decrement**2 <= tol))
+            | (trial.quiet & long_enough & (decrement > before.decrement / 2))  # only noise is left
         )
-        settled = accept & steady & (long_enough | old.was_steady)
-        tiny = jnp.maximum(decrement, old.ascent.decrement) <= jnp.maximum(tol, resolution)
-        unsettled = old.pure & ~steady & tiny
-        spent = jnp.where(step.pure, unsettled, (step.gain <= noise) | (trial == point).all())
+        steady = trial.accepted & trial.steady
+        peak = step.pure & close & steady & (long_enough | old.was_steady)
+        tiny = jnp.maximum(decrement, before.decrement) <= jnp.maximum(tol, resolution)
+        cramped = (step.gain <= rounding) | (next_trial == point).all()
+        spent = jnp.where(step.pure, old.pure & ~trial.steady & tiny, cramped)
+
         slope = norm(gradient / scale)
-        steep = (slope > 1e3 * tol) & (radius < _QUIET)
+        stuck = ~step.pure & (slope > 1e3 * tol) & (radius < _QUIET)
         outward = logarithmic & (gradient * jnp.sign(point) > 0.1)
         far = jnp.max(jnp.where(outward, jnp.abs(point), 0))
-        overflow = (far > _FAR) | (jnp.max(sharpness) > 1e30) | (local.value > 1e30)
-        ending = jnp.where(steep & ~step.pure, obstacle, Outcome.LEVEL)
-        ending = jnp.where((ending == Outcome.BLOCKED) & overflow, Outcome.RUNAWAY, ending)
-        peak = step.pure & close & settled
-        iterations = old.ascent.iterations + 1
-        outcome = jnp.select(
-            [
-                first & ~jnp.isfinite(new.value),
-                first & ~finite,
-                (peak | spent | (slope < 30)) & (resolution > _UNRESOLVED) | (far > 5 * _FAR) & ~first,
-                peak,
-                spent,
-                iterations >= max_iter,
-            ],
-            [
-                Outcome.NO_VALUE,
-                Outcome.NO_SLOPE,
-                Outcome.RUNAWAY,
-                Outcome.PEAK,
-                ending,
-                Outcome.EXHAUSTED,
-            ],
-            Outcome.RUNNING,
+        huge = (far > _FAR) | (jnp.max(sharpness) > 1e30) | (local.value > 1e30)
+        runaway = (
+            ((resolution > _UNRESOLVED) & (peak | spent | (slope < 30)))
+            | (spent & stuck & (obstacle == Outcome.BLOCKED) & huge)
+            | ((far > 5 * _FAR) & ~first)
         )
-        finish = outcome == Outcome.PEAK
+        iterations = before.iterations + 1
+        outcome = jnp.where(iterations >= max_iter, Outcome.EXHAUSTED, Outcome.RUNNING)
+        for applies, ending in (  # the last that applies wins
+            (spent, jnp.where(stuck, obstacle, Outcome.LEVEL)),
+            (peak, Outcome.PEAK),
+            (runaway, Outcome.RUNAWAY),
+            (first & ~trial.finite, Outcome.NO_SLOPE),
+            (first & ~jnp.isfinite(local.value), Outcome.NO_VALUE),
+        ):
+            outcome = jnp.where(applies, ending, outcome)
         ascent = Ascent(
-            jnp.where(finish, point + move, point),
-            jnp.where(finish, local.value + step.gain, local.value),
+            jnp.where(peak, point + dot(basis, step.z), point),
+            jnp.where(peak, local.value + step.gain, local.value),
             next_basis,
             next_inverse,
             outcome.astype(int),
             iterations,
-            jnp.where(accept, old.ascent.refused, old.trial),
+            jnp.where(trial.accepted, before.refused, old.trial),
             sharpness,
-            jnp.maximum(sharpness, old.ascent.sharpest),
+            jnp.maximum(sharpness, before.sharpest),
             decrement,
         )
-        return _State(
-            ascent, point, local, basis, inverse, scale, radius, trial, gain_of(local, z),
-            step.pure, accept & steady, obstacle.astype(int), noise + eps * jnp.sum(sharpness * jnp.abs(point)),
-        )  # fmt: skip
+        gain = gain_of(local, z)
+        return _State(ascent, site, scale, radius, next_trial, gain, step.pure, steady, obstacle)
 
-    zero, zeros, no = jnp.zeros((), dtype), jnp.zeros_like(start), jnp.zeros((), bool)
-    count = jnp.zeros((), int)
-    ascent = Ascent(start, zero, eye, eye, count, count - 1, start, zeros, zeros, zero)
-    state = _State(
-        ascent, start, Local(zero, zeros, eye), eye, eye, zeros + 1, zero, start, zero,
-        no, no, count + Outcome.STALLED, zero,
-    )  # fmt: skip
+    ascent, no = Ascent.before(start), jnp.zeros((), bool)
+    zero, eye = ascent.value, ascent.basis
+    site = _Site(start, Local(zero, ascent.sharpness, eye), eye, eye)
+    obstacle = ascent.outcome + Outcome.STALLED
+    state = _State(ascent, site, jnp.ones_like(start), zero, start, zero, no, no, obstacle)
     return lax.while_loop(lambda s: s.ascent.outcome == Outcome.RUNNING, iterate, state).ascent

@@ -1,0 +1,141 @@
+"""The verdict on seeded random problems, and on each way that a fit can fail."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.optimize
+import scipy.sparse
+from cases import quietly
+from jax.scipy import stats
+from user_models import Gaussian, Lifetime, Logistic, assert_same_fit, lifetimes
+
+import jaxest as jx
+
+START = Lifetime(shape=1, scale=1)
+
+
+def separated(x, y):
+    """Exactly: can some direction move a row's margin up and none down? One program for all."""
+    count, rows, _ = x.shape
+    margins = scipy.sparse.block_diag(list((2 * y - 1)[..., None] * x), "csr")
+    cost = -np.asarray(margins.sum(0)).ravel()
+    found = scipy.optimize.linprog(cost, -margins, np.zeros(count * rows), bounds=(-1, 1))
+    return (margins @ found.x).reshape(count, rows).sum(1) > 1e-7
+
+
+def test_separation_agrees_with_linear_programming():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(10_000, 10, 3))
+    x[::2] = np.round(x[::2])  # ties give quasi-separation, and now and then a singular design
+    x[..., 0] = 1
+    y = 1.0 * (rng.random(x.shape[:2]) < 1 / (1 + np.exp(-x @ [0.3, 1, -1])))
+    fits = quietly(jx.mle, Logistic(beta=np.zeros(3)), {"x": x, "y": y}, batched=True)
+    split = np.concatenate([separated(*pair) for pair in zip(np.split(x, 50), np.split(y, 50), strict=True)])
+    regular = np.where(np.linalg.matrix_rank(x) < 3, jx.Status.NOT_IDENTIFIED, jx.Status.MAXIMUM)
+    assert 0.2 < split.mean() < 0.8
+    np.testing.assert_array_equal(fits.status, np.where(split, jx.Status.NO_FINITE_MAXIMUM, regular))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_units_order_and_weights_do_not_matter(seed):
+    rng, data = np.random.default_rng(seed), lifetimes(20, seed)
+    fit = jx.mle(START, data)
+    for unit in (1e-9, 1e9, 10 ** rng.uniform(-12, 12)):
+        scaled = jx.mle(START, data | {"time": data["time"] * unit})
+        for found, wanted in ((scaled.params, fit.params), (scaled.se, fit.se)):
+            np.testing.assert_allclose([found["shape"], found["scale"] / unit], list(wanted.values()), 2e-6)
+    rows = lambda index: {name: column[index] for name, column in data.items()}
+    assert_same_fit(jx.mle(START, rows(rng.permutation(20))), fit)
+    counts = rng.integers(0, 4, 20)
+    weighted, repeated = jx.mle(START, data, weights=counts), jx.mle(START, rows(np.repeat(range(20), counts)))
+    assert_same_fit(weighted, repeated)
+    np.testing.assert_allclose(weighted.bic, repeated.bic)
+
+
+@pytest.mark.parametrize(("offset", "unit"), [(1e9, 1), (1e9, 1e9), (0, 1e-9), (1, 1e-9), (-1e12, 1e3)])
+def test_offsets_do_not_matter(offset, unit):
+    x = offset + unit * np.random.default_rng(0).normal(size=30)
+    fit = jx.mle(Gaussian(mean=1, variance=1), x)
+    assert abs(fit.params["mean"] - x.mean()) < 1e-5 * unit
+    np.testing.assert_allclose([fit.params["variance"], 30 * fit.se["mean"] ** 2], x.var(), 1e-5)
+
+
+@pytest.mark.parametrize("value", [0, 3.7, 1e9])
+def test_constant_data_are_unbounded(value):
+    with pytest.warns(jx.EstimationWarning, match="unbounded.*variance -> 0"):
+        fit = jx.mle(Gaussian(mean=1, variance=1), np.full(30, value))
+    assert fit.status == jx.Status.NO_FINITE_MAXIMUM
+
+
+def test_a_curved_ridge_is_never_a_maximum():
+    class Product(jx.Model):
+        a: jax.Array
+        b: jax.Array
+        sigma: jax.Array = jx.param(jx.positive)
+
+        def log_prob(self, x):
+            return stats.norm.logpdf(x, self.a * self.b, self.sigma)
+
+    rng = np.random.default_rng(0)
+    x, (a, b) = rng.normal(2, 1, (300, 30)), rng.normal(0, 2, (2, 300))
+    a[:100], b[:100] = 0, 0  # a saddle with no gradient
+    b[100:200] = x[100:200].mean(1) / a[100:200]  # on the ridge already
+    fits = quietly(jx.mle, Product(a=a, b=b, sigma=x.std(1)), x, batched=("data", "model"))
+    assert (fits.status == jx.Status.NOT_IDENTIFIED).all(), fits.status_counts()
+    np.testing.assert_allclose(fits.params["a"] * fits.params["b"], x.mean(1), 1e-6)
+    np.testing.assert_allclose(fits.se["sigma"], x.std(1) / np.sqrt(60), 1e-5)
+    assert "a and b are not identified" in fits.message[0]
+
+
+def test_both_edges_of_a_support():
+    class Box(jx.Model):
+        low: jax.Array = 0.0
+        high: jax.Array = 1.0
+
+        def log_prob(self, x):
+            inside = (self.low <= x) & (x <= self.high)
+            return jnp.where(inside, -jnp.log(self.high - self.low), -jnp.inf)
+
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 3, (200, 25)) * 10 ** rng.uniform(-6, 6, (200, 1))
+    fits = quietly(jx.mle, Box(), x, batched=True)
+    assert (fits.status == jx.Status.BOUNDARY).all(), fits.status_counts()
+    np.testing.assert_allclose([fits.params["low"], fits.params["high"]], [x.min(1), x.max(1)], 1e-6)
+
+
+def test_a_kink_is_named():
+    class Laplace(jx.Model):
+        loc: jax.Array = 0.0
+
+        def log_prob(self, x):
+            return -jnp.abs(x - self.loc)
+
+    with pytest.warns(jx.EstimationWarning, match="kink"):
+        fit = jx.mle(Laplace(), [1.0, 2.5, 3.3, 7, 9])
+    assert fit.status == jx.Status.NOT_CONVERGED
+    np.testing.assert_allclose(fit.params["loc"], 3.3)
+
+
+def test_running_out_of_iterations():
+    with pytest.warns(jx.EstimationWarning, match="Raise max_iter"):
+        fit = jx.mle(START, lifetimes(20), max_iter=1)
+    assert (fit.status, fit.converged, fit.iterations) == (jx.Status.NOT_CONVERGED, False, 1)
+    assert np.isnan(fit.se["shape"])
+
+
+def test_nan_values_name_their_rows():
+    with pytest.warns(jx.EstimationWarning, match=r"row 1 .*'time' is -2"):
+        fit = jx.mle(START, {"time": [1, -2, 3], "event": [1, 1, 0]})
+    assert fit.status == jx.Status.NOT_FINITE
+
+
+def test_nan_derivatives_name_their_rows_and_parameters():
+    class Looped(Gaussian):
+        def log_prob(self, x):
+            root = jax.lax.map(lambda s: jnp.sqrt(s * x), self.variance[None])[0]
+            return -((root - 2) ** 2) - self.mean**2
+
+    with pytest.warns(jx.EstimationWarning, match=r"derivatives in variance .* rows 0 and 2"):
+        fit = jx.mle(Looped(mean=1, variance=1), [0, 1, 0, 2])
+    assert fit.status == jx.Status.NOT_FINITE
