@@ -20,14 +20,13 @@ from jaxest.estimate.climb import climb
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.pipeline import Run
 from jaxest.estimate.solution import Reason, Settings, Solution, among, default_tolerance
-from jaxest.inference.guards import is_robust
-from jaxest.inference.quantity import Quantity, differentiate, information_factor
+from jaxest.inference.quantity import Quantity, differentiate
 from jaxest.inference.refits import aligned, put, stacked, take, varied, warm
 from jaxest.inference.traced import Traced
 
 _GUIDE_SPREAD = 2e-3  # in standard errors; what holds a contour's search to its ray
 _RIVAL_STEPS = 100
-_LOGIT_REACH = 27.0  # beyond this, rounding hides the distance to an upper limit
+_LOGIT_REACH = 27.0
 
 
 class Axes(NamedTuple):
@@ -87,12 +86,9 @@ def _pinned(problem: Problem, own: tuple[Axes, Spring], function: Traced | None)
     return problem.replace(penalties=(*problem.penalties, pin))
 
 
-def by_likelihood(fit: Fit) -> Fit:
-    """The fit with the errors that its likelihood gives, and clear of rounding at its limits."""
-    solution, layout = fit.dense, fit.layout
-    if is_robust(fit):
-        solution = solution._replace(factor=fit.map(information_factor, None, solution))
-    fit = dataclasses.replace(fit, solution=solution, errors=Fit.errors)
+def clear_of_limits(fit: Fit) -> Fit:
+    """The fit, drawn back from any limit so near that rounding hides the distance to it."""
+    solution, layout = fit.solution, fit.layout
     both = [np.isfinite([s.constraint.lower, s.constraint.upper]).all() for s in layout.slots.values()]
     reach = np.where(np.array(both)[layout.owners[1]] & layout.logarithmic, _LOGIT_REACH, np.inf)
     if (np.abs(solution.free) > reach).any():

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from jaxest.inference.limits import End
 from jaxest.inference.quantity import quantity_of
 from jaxest.inference.refits import stacked, unstacked
 from jaxest.inference.survey import Survey
+from jaxest.inference.traced import Request
 
 
 def profile(
@@ -61,7 +61,7 @@ class Profile(Result):
     """A profile likelihood. Each result has the quantity's shape, after a batch's axis."""
 
     def __init__(self, survey: Survey, asked: Any) -> None:
-        self._survey, self._asked, self._shape = survey, asked, survey.quantity.shape
+        self._survey, self._request, self._shape = survey, Request(asked), survey.quantity.shape
         self._found: dict[float, tuple[np.ndarray, np.ndarray]] = {}
         self._curves: dict[int, Curve] = {}
         self._told: set[str] = set()
@@ -164,12 +164,8 @@ class Profile(Result):
     def _working(self) -> Survey:
         """The survey, with its function traced again if it came through a pickle."""
         if self._detached:
-            if self._asked is None:
-                raise DataError(
-                    "This profile was pickled without its function, as a lambda cannot be. It "
-                    "keeps what was computed before; for more, call jx.profile on its .fit."
-                )
-            self._survey.quantity, self._detached = quantity_of(self.fit, self._asked), False
+            self._survey.quantity = quantity_of(self.fit, self._request.get())
+            self._detached = False
         return self._survey
 
     def __getstate__(self) -> dict[str, Any]:
@@ -177,10 +173,6 @@ class Profile(Result):
         if survey.quantity.function is not None:
             survey.quantity = survey.quantity._replace(function=None)
             state |= {"_survey": survey, "_detached": True}
-            try:
-                pickle.dumps(self._asked)
-            except (pickle.PicklingError, AttributeError, TypeError):
-                state["_asked"] = None
         return state
 
     def _troubles(self) -> list[str]:
@@ -189,7 +181,7 @@ class Profile(Result):
             gain = np.nanmax(survey.best_height - survey.top)
             where = f" in {survey.improved.sum():,} datasets (see .improved)" * self.fit.batched
             troubles.append(
-                f"The profile met a better optimum{where}, higher by {gain:.3g} or more. The fit is "
+                f"The profile met a better optimum{where}, higher by {gain:.3g}. The fit is "
                 "only a local maximum, and the limits are measured from it: profile .better instead."
             )
         failed = functools.reduce(np.logical_or, (e == End.FAILED for _, e in self._found.values()))

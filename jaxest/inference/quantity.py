@@ -94,7 +94,7 @@ def _keys(entries: list[Any]) -> list[Any]:
 
 
 def _traced(fit: Fit, entries: dict[str, Any], several: bool) -> Quantity:
-    layout, problem = fit.layout, fit.problems.groups[0]
+    layout = fit.layout
     results: dict[str, Any] = {}
 
     def flat(params: dict[str, Array], constants: tuple[Array, ...]) -> Array:
@@ -111,15 +111,21 @@ def _traced(fit: Fit, entries: dict[str, Any], several: bool) -> Quantity:
                 results[key] = _as_array(value)
         return jnp.concatenate([jnp.ravel(x) for x in results.values()])
 
+    function = Traced.of(flat, *arguments(fit))
+    far = np.full(sum(x.size for x in results.values()), np.inf)
+    shape = Shape({name: x.shape for name, x in results.items()}, several, -far, far)
+    return Quantity(shape, np.arange(len(far)), function)
+
+
+def arguments(fit: Fit) -> tuple[Any, Any]:
+    """The shapes of one model's parameters and constants."""
+    layout, problem = fit.layout, fit.problems.groups[0]
     params = {n: jax.ShapeDtypeStruct(slot.shape, float) for n, slot in layout.slots.items()}
     constants = tuple(
         jax.ShapeDtypeStruct(x.shape[x.ndim - rank :], x.dtype)
         for x, rank in zip(problem.constants, layout.constant_ranks, strict=True)
     )
-    function = Traced.of(flat, params, constants)
-    far = np.full(sum(x.size for x in results.values()), np.inf)
-    shape = Shape({name: x.shape for name, x in results.items()}, several, -far, far)
-    return Quantity(shape, np.arange(len(far)), function)
+    return params, constants
 
 
 def _called(fn: Callable[[Any], Any], model: Any) -> Any:
@@ -163,6 +169,14 @@ def information_factor(problem: Problem, solution: Solution, _: None = None) -> 
     return slopes_along(natural, solution.free, solution.basis, "forward")
 
 
+def by_likelihood(fit: Fit) -> Fit:
+    """The fit with the covariance that its likelihood gives."""
+    solution = fit.dense
+    if is_robust(fit):
+        solution = solution._replace(factor=fit.map(information_factor, None, solution))
+    return dataclasses.replace(fit, solution=solution, errors=Fit.errors)
+
+
 class Linear(NamedTuple):
     """A quantity at the estimate. `slopes @ slopes.T` is its covariance, where it has one."""
 
@@ -196,8 +210,7 @@ def linearise(fit: Fit, quantity: Quantity) -> Linear:
         limited = ((gradient != 0) & on_limit[..., None, :]).any(-1)
         flat = xp.zeros_like(limited)
         if tracing() or on_ridge.any():
-            factor = fit.map(information_factor, None, solution) if is_robust(fit) else None
-            factor = solution.factor if factor is None else factor
+            factor = by_likelihood(fit).solution.factor
             terms = gradient**2 @ xp.where(on_ridge, (factor**2).sum(-1), 0)[..., None]
             ridge_part = xp.where(on_ridge[..., None, :], gradient, 0) @ factor
             flat = (ridge_part**2).sum(-1) > _IDENTIFIED * terms[..., 0]

@@ -90,6 +90,16 @@ def unstacked(fit: Fit, tree: Any) -> Any:
     return tree if fit.batched else take(tree, 0)
 
 
+def members(fit: Fit) -> list[Fit]:
+    """The fits of a batch, or a single fit alone in a list."""
+    return list(fit) if fit.batched else [fit]
+
+
+def first_model(fit: Fit) -> Any:
+    """A fitted model with no batch axis."""
+    return (fit[0] if fit.batched else fit).model
+
+
 def warm(fit: Fit, origins: np.ndarray, free: np.ndarray | None = None) -> Solution:
     """Starts for refits of these datasets: at `free`, or else at their estimates."""
     start = take(stacked(fit, fit.solution._replace(basis=None, factor=None)), origins)

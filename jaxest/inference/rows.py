@@ -13,8 +13,14 @@ from jaxest.core.columns import is_frame
 from jaxest.core.errors import DataError, listing, rows_named
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
+from jaxest.estimate.solution import Solution
 from jaxest.runtime.tracing import is_tracer
 from jaxest.solvers.derivatives import slopes_along
+
+
+def has_scores(fit: Fit) -> bool:
+    """Whether the likelihood is a sum of terms that the library can see."""
+    return fit.problems.groups[0].form.rowwise or fit.model.defines("log_likelihood_terms")
 
 
 def scores(problem: Problem, free: Array, basis: Array, columns: tuple[Array, ...]) -> Array:
@@ -29,6 +35,11 @@ def scores(problem: Problem, free: Array, basis: Array, columns: tuple[Array, ..
         return slopes_along(density, free, basis, "forward" if mode == "forward" else "reverse")
 
     return jax.vmap(score)(columns)
+
+
+def row_scores(problem: Problem, solution: Solution, _: None = None) -> Array:
+    """The scores of all the rows, in units in which the information is the identity."""
+    return scores(problem, solution.free, solution.basis, problem.columns)
 
 
 def with_weights(problem: Problem, weights: Array) -> Problem:
@@ -49,6 +60,11 @@ def host_weights(problem: Problem) -> np.ndarray:
     return np.where(np.arange(problem.rows) < row_count(problem), weights, 0)
 
 
+def are_frequencies(weights: np.ndarray, sampling_weights: bool) -> bool:
+    """Whether a row stands for that many observations. Fractions cannot be counts."""
+    return not sampling_weights and bool((weights % 1 == 0).all())
+
+
 def cluster_codes(fit: Fit, clusters: Any, lengths: list[int], live: Any = None) -> np.ndarray:
     """Number the clusters of each dataset from zero: (datasets, longest), padded with zeros.
 
@@ -56,7 +72,7 @@ def cluster_codes(fit: Fit, clusters: Any, lengths: list[int], live: Any = None)
     """
     if isinstance(clusters, str):
         clusters = _column(fit, clusters)
-    apart = fit.batched and len(clusters) == len(fit) and np.ndim(next(iter(clusters))) > 0
+    apart = labels_apart(fit, clusters)
     shared = None if apart else _numbered(clusters)
     codes = np.zeros((len(lengths), max(lengths)), int)
     for k, length in enumerate(lengths):
@@ -72,6 +88,11 @@ def cluster_codes(fit: Fit, clusters: Any, lengths: list[int], live: Any = None)
     if not fit.batched and codes.max() == 0:
         raise DataError("All rows are in one cluster. The spread between clusters needs several.")
     return codes
+
+
+def labels_apart(fit: Fit, clusters: Any) -> bool:
+    """Whether each dataset of a batch has its own labels."""
+    return fit.batched and len(clusters) == len(fit) and np.ndim(next(iter(clusters))) > 0
 
 
 def _column(fit: Fit, name: str) -> Any:

@@ -16,7 +16,7 @@ from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Solution
 from jaxest.inference.guards import require_estimate
 from jaxest.inference.quantity import information_factor
-from jaxest.inference.rows import cluster_codes, host_weights, row_count, scores
+from jaxest.inference.rows import cluster_codes, has_scores, host_weights, row_count, row_scores, scores
 from jaxest.runtime.tracing import namespace, tracing
 
 
@@ -35,7 +35,7 @@ def robust(
     """
     require_estimate(fit, "robust", traceable=True)
     problem = fit.problems.groups[0]
-    if not (problem.form.rowwise or fit.model.defines("log_likelihood_terms")):
+    if not has_scores(fit):
         raise ModelError(
             f"Robust errors need a score for each row, but {fit.layout.title} defines its "
             "likelihood on the whole data. Define log_likelihood_terms(data), with one term for "
@@ -79,7 +79,7 @@ def _by_rows(problem: Problem, solution: Solution, squared: Array) -> tuple[Arra
 def _by_clusters(room: int) -> Any:
     def by_clusters(problem: Problem, each: tuple[Solution, Array], _: None) -> tuple[Array, Array]:
         solution, codes = each
-        found = scores(problem, solution.free, solution.basis, problem.columns)
+        found = row_scores(problem, solution)
         found = found * problem.row_weights()[:, None] if problem.form.rowwise else found
         totals = jax.ops.segment_sum(found, codes[: len(found)], room)
         return information_factor(problem, solution), totals.T @ totals

@@ -13,8 +13,8 @@ from jaxest.estimate.solution import Settings
 from jaxest.inference.guards import has_estimate
 from jaxest.inference.heights import heights_at
 from jaxest.inference.limits import End, Search, Terrain
-from jaxest.inference.pins import Axes, Tracks, by_likelihood, margin
-from jaxest.inference.quantity import Quantity, linearise
+from jaxest.inference.pins import Axes, Tracks, clear_of_limits, margin
+from jaxest.inference.quantity import Quantity, by_likelihood, linearise
 from jaxest.inference.refits import put, stacked, unstacked, warm
 
 _CHEAP = 1 << 16  # numbers in a pass over every track; below this, other starts are always tried
@@ -25,10 +25,10 @@ class Survey:
     """Profiles of each element of a quantity. Its arrays have axes (datasets, elements)."""
 
     def __init__(self, fit: Fit, quantity: Quantity, restarts: int | None, key: Any) -> None:
-        self.fit, self.quantity = by_likelihood(fit), quantity
-        self.value, slopes, self.flat, self.limited = stacked(fit, linearise(self.fit, quantity))
-        self.slopes = slopes
-        self.live = np.isfinite(slopes).all(-1) & stacked(fit, has_estimate(fit))[:, None]
+        self.fit, self.quantity = clear_of_limits(by_likelihood(fit)), quantity
+        linear = stacked(fit, linearise(self.fit, quantity))
+        self.value, self.slopes, self.flat, self.limited = linear
+        self.live = np.isfinite(self.slopes).all(-1) & stacked(fit, has_estimate(fit))[:, None]
         self.fixed = np.zeros(len(quantity.positions), bool)
         if quantity.function is None:
             self.fixed = fit.layout.held[quantity.positions]
@@ -47,7 +47,8 @@ class Survey:
         lower, upper = (np.isfinite(bound[:, 0]) for bound in tracks.bounds)
         linked, logit = lower | upper, lower & upper
         if axes.index.shape[1] > 1:  # a ray, in standard errors
-            linked = logit = np.zeros_like(linked)
+            ones = np.ones(len(start))
+            return tracks, Terrain(ones, ones < 0, 3 * ones, 4 * ones, shy)
         # On a ridge the variance is that of the weak pull with which the fit was diagnosed.
         scale = tracks.top.bend**-0.5 * np.where(flat, 1e-4, 1)
         guess = np.where(linked, 1, 1e-3 * (np.abs(start) + 1e-3))

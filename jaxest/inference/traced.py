@@ -5,6 +5,7 @@ compiled code is found by what the function computes, never by its identity.
 """
 
 import dataclasses
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Literal
 
+from jaxest.core.errors import DataError
 from jaxest.numerics.jaxprs import apply, equations
 from jaxest.solvers.derivatives import Mode
 
@@ -59,6 +61,28 @@ class Traced:
             ]
             known.update(zip(equation.outvars, apply(equation, values), strict=True))
         return read(jaxpr.outvars[0])
+
+
+class Request:
+    """What the caller asked for, kept so that a result can trace it again after a pickle."""
+
+    def __init__(self, asked: Any) -> None:
+        self._asked = [asked]
+
+    def __getstate__(self) -> dict[str, Any]:
+        try:
+            pickle.dumps(self._asked)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return {"_asked": []}
+        return self.__dict__
+
+    def get(self) -> Any:
+        if not self._asked:
+            raise DataError(
+                "This result was pickled without its function, as a lambda cannot be. It keeps "
+                "what was computed before; for more, compute it again from its .fit."
+            )
+        return self._asked[0]
 
 
 def _is_float(atom: Any) -> bool:

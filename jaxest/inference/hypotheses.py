@@ -1,0 +1,262 @@
+"""Likelihood-ratio, Wald and score tests."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array
+from scipy.special import chdtrc
+
+from jaxest.core.errors import DataError, check_count, listing
+from jaxest.core.keys import key_data
+from jaxest.core.layout import Layout
+from jaxest.core.problem import Problem
+from jaxest.core.tables import Page, Result
+from jaxest.estimate.fit import Fit
+from jaxest.estimate.pipeline import Run
+from jaxest.estimate.solution import Mark, Settings, Solution
+from jaxest.inference.comparison import require_same_data
+from jaxest.inference.guards import caution, caution_if_robust, has_estimate, require_estimate
+from jaxest.inference.pins import margin
+from jaxest.inference.quantity import linearise, quantity_of
+from jaxest.inference.redraw import redrawn
+from jaxest.inference.refits import first_model, members, stacked, take, unstacked
+from jaxest.solvers.derivatives import Local
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class HypothesisTest(Result):
+    """`null` names the distribution that gave `p_value`. A bootstrap's is in `null_statistics`."""
+
+    title: str
+    statistic: Any
+    df: int
+    p_value: Any
+    null: str
+    notes: Sequence[str] = ()
+    null_statistics: np.ndarray | None = None
+
+    @property
+    def pvalue(self) -> Any:
+        """`p_value`, as SciPy spells it."""
+        return self.p_value
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _page(self) -> Page:
+        statistic = np.atleast_1d(self.statistic)
+        table: dict[str, Any] = {"dataset": np.arange(len(statistic))} if np.ndim(self.statistic) else {}
+        table |= {"statistic": statistic, "df": [self.df] * len(statistic)}
+        table["p_value"] = np.atleast_1d(self.p_value)
+        return Page(self.title, table, [f"The null distribution is {self.null}.", *self.notes])
+
+
+def _chi_square(title: str, statistic: Any, df: int, notes: Sequence[str] = ()) -> HypothesisTest:
+    statistic = np.asarray(statistic)[()]
+    return HypothesisTest(title, statistic, df, chdtrc(df, statistic), f"chi-square({df})", notes)
+
+
+def lr_test(
+    small: Fit, large: Fit, *, bootstrap: int | bool = False, key: Any = None, design: Any = None
+) -> HypothesisTest:
+    """Test a model against a larger one that contains it, fitted to the same data.
+
+    Args:
+        small: The fit under the null hypothesis, single or batched.
+        large: The fit under the alternative.
+        bootstrap: How many datasets to draw from `small` for the null distribution; True is 999.
+            Chi-square is wrong for the number of components, and for a null on a boundary.
+        key: A JAX key or an integer seed for those datasets.
+        design: Columns that drawing needs and the data lack, such as censoring limits.
+    """
+    for fit in (small, large):
+        require_estimate(fit, "lr_test")
+        caution_if_robust(fit, "lr_test")
+        if fit.problems.groups[0].penalties:
+            raise DataError("A posterior mode does not maximise the likelihood. Fit with no prior.")
+    require_same_data(small, large)
+    sizes = small.layout.free_size, large.layout.free_size
+    if (df := sizes[1] - sizes[0]) <= 0:
+        raise DataError(
+            f"The first fit must have fewer free parameters than the second, but they have "
+            f"{listing(sizes)}. For models that are not nested, use jx.compare."
+        )
+    gain = np.where(has_estimate(small) & has_estimate(large), large.loglik - small.loglik, np.nan)
+    if (worse := gain < -10 * margin(np.asarray(large.loglik))).any():
+        text = (
+            "The larger model fits worse than the smaller. Either they are not nested, or its fit "
+            "is only a local maximum: try restarts."
+        )
+        if not small.batched:
+            raise DataError(text)
+        caution(f"{text} The statistic is NaN in {worse.sum():,} datasets.")
+    statistic = np.where(worse, np.nan, 2 * np.maximum(gain, 0))
+    test = _chi_square("Likelihood-ratio test", statistic, df)
+    if bootstrap:
+        replicates = 999 if bootstrap is True else bootstrap
+        check_count("bootstrap", replicates)
+        test = _bootstrapped(test, small, large, replicates, key, design)
+    else:
+        test = _with_boundary(test, small, large)
+    if test.notes:
+        caution(" ".join(test.notes))
+    return test
+
+
+def _with_boundary(test: HypothesisTest, small: Fit, large: Fit) -> HypothesisTest:
+    """Allow for one parameter held on its limit, and say where chi-square does not hold."""
+    layout, (lower, upper) = small.layout, small.layout.bounds
+    values = stacked(small, small.solution.values)
+    on_limit = np.flatnonzero(layout.held & ((values == lower) | (values == upper)).all(0))
+    freed = [layout.names[k] for k in on_limit if layout.names[k] in large.names]
+    labelled = large.problems.groups[0].form.has_labels
+    extra = {*large.layout.slots} & {*layout.slots}
+    more = labelled and (
+        not small.problems.groups[0].form.has_labels
+        or large.layout.size > layout.size
+        and any(large.layout.slots[n].shape[:1] != layout.slots[n].shape[:1] for n in extra)
+    )
+    ridged = any((fit.solution.marks == Mark.FLAT).any() for fit in (small, large))
+    if more or ridged or len(freed) > 1 or (freed and labelled):
+        note = (
+            "Under the null hypothesis, parameters lie on a boundary or are not identified, as "
+            "when counting components. Chi-square does not hold there: pass bootstrap=999."
+        )
+        return dataclasses.replace(test, notes=[note])
+    if not freed:
+        return test
+    positive = test.statistic > 2 * margin(np.asarray(large.loglik))
+    fewer = chdtrc(test.df - 1, test.statistic) if test.df > 1 else 0
+    p_value = np.where(positive | np.isnan(test.statistic), (test.p_value + fewer) / 2, 1)[()]
+    null = (
+        f"an equal mixture of chi-square({test.df - 1}) and chi-square({test.df}), "
+        f"as {freed[0]} is held on its limit"
+    )
+    return dataclasses.replace(test, p_value=p_value, null=null)
+
+
+def _bootstrapped(
+    test: HypothesisTest, small: Fit, large: Fit, replicates: int, key: Any, design: Any
+) -> HypothesisTest:
+    pairs = list(zip(members(small), members(large), strict=True))
+    null = np.full((len(pairs), replicates), np.nan)
+    tested = ~np.isnan(np.atleast_1d(test.statistic))
+    for number in np.flatnonzero(tested):
+        seed = int(np.random.default_rng([*key_data(key).tolist(), number]).integers(2**63))
+        low, high = (_null_heights(fit, pairs[number][0], seed, replicates, design) for fit in pairs[number])
+        null[number] = 2 * np.maximum(high - low, 0)
+    failed, null = int(np.isnan(null[tested]).sum()), unstacked(small, null)
+    least = test.statistic - 2 * margin(np.asarray(large.loglik))
+    # A refit that failed might have exceeded the statistic, so it counts as if it had.
+    p_value = (1 + (~(null < least[..., None])).sum(-1)) / (1 + replicates)
+    note = (
+        f"{failed:,} of {tested.sum() * replicates:,} refits failed. They count against "
+        "rejection, so the p-value errs on the high side."
+    )
+    return dataclasses.replace(
+        test,
+        p_value=np.where(np.isnan(test.statistic), np.nan, p_value)[()],
+        null=f"that of {replicates:,} datasets drawn from the smaller fit",
+        notes=[note] * (failed > 0),
+        null_statistics=null,
+    )
+
+
+def _null_heights(fit: Fit, truth: Fit, seed: int, replicates: int, design: Any) -> np.ndarray:
+    """Each replicate is fitted from the starts that the data were, so that the two compare."""
+    restarts = 1 if fit.attempts is None else len(fit.attempts.reason)
+    settings = Settings(key=key_data(seed + 1), restarts=restarts > 1)
+    batch = redrawn(fit, truth, seed, replicates, design)
+    run = Run(batch, np.arange(replicates), settings, restarts, None)
+    solution = run.solve(relabelled=False)
+    refits = Fit(fit.problems, take(solution, run.winners(solution)))
+    return np.where(has_estimate(refits), refits.loglik, np.nan)
+
+
+def wald_test(fit: Fit, hypothesis: Any, value: Any = 0.0) -> HypothesisTest:
+    """Test that some quantities equal `value`, by their errors; robust ones if the fit has them.
+
+    `hypothesis` is a name, a function of the model, a list of those, or a dict of values by name.
+    """
+    require_estimate(fit, "wald_test")
+    by_name = isinstance(hypothesis, Mapping) and not any(map(callable, hypothesis.values()))
+    quantity = quantity_of(fit, list(hypothesis) if by_name else hypothesis)
+    shape, linear = quantity.shape, linearise(fit, quantity)
+    if by_name:
+        pairs = zip(hypothesis.values(), shape.parts.values(), strict=True)
+        value = np.concatenate([np.broadcast_to(x, part).ravel() for x, part in pairs])
+    value = np.ravel(np.asarray(value, float))
+    if value.size not in (1, len(shape.names)):
+        raise DataError(f"The hypothesis has {len(shape.names)} elements, but value has {value.size}.")
+    if ((value <= shape.lower) | (value >= shape.upper)).any():
+        raise DataError("A Wald test needs a value inside the parameter's range. Use jx.lr_test.")
+    root = linear.root
+    with np.errstate(all="ignore"):
+        se = np.sqrt((root**2).sum(-1))
+        unit = root / se[..., None]
+        statistic = _quadratic((linear.value - value) / se, unit @ unit.swapaxes(-1, -2))
+    if not fit.batched and np.isnan(statistic):
+        invalid = [name for name, x in zip(shape.names, se, strict=True) if not x > 0]
+        raise DataError(
+            f"{listing(invalid)} has no Wald error: it is fixed, on a boundary or not identified."
+            if invalid
+            else "The restrictions have a singular covariance: one follows from the others, or "
+            "there are no more clusters than restrictions."
+        )
+    test = _chi_square("Wald test", statistic, len(shape.names))
+    return dataclasses.replace(test, notes=[f"The covariance is from {fit.errors}."])
+
+
+def score_test(fit: Fit, names: Any = None) -> HypothesisTest:
+    """Test whether freeing the fit's fixed parameters, or those in `names`, would improve it.
+
+    It needs only the fit under the null hypothesis, and uses the observed information there.
+    """
+    require_estimate(fit, "score_test")
+    caution_if_robust(fit, "score_test")
+    layout = fit.layout
+    freed = layout.held if names is None else np.isin(np.arange(layout.size), quantity_of(fit, names).positions)
+    if not freed.any() or (freed & ~layout.held).any():
+        raise DataError(
+            "A score test frees parameters that the fit held fixed. Fit the null hypothesis "
+            "with fixed=[...], and name only those."
+        )
+    held = [layout.names[k] for k in np.flatnonzero(layout.held & ~freed)]
+    directions = Layout(first_model(fit), None, held).directions
+    local = fit.map(_expansion(tuple(directions.any(1))), directions)
+    with np.errstate(all="ignore"):
+        scale = np.sqrt(np.diagonal(local.curvature, 0, -1, -2))
+        unit = local.curvature / scale[..., None] / scale[..., None, :]
+        statistic = _quadratic(local.gradient / scale, unit)
+    regular = (fit.solution.marks == Mark.REGULAR).all(-1) & has_estimate(fit)
+    statistic = np.where(regular, statistic, np.nan)
+    if not fit.batched and np.isnan(statistic):
+        raise DataError(
+            "A score test needs an interior fit at which the larger model's observed information "
+            "is positive definite, and this is not one. Fit the larger model and use jx.lr_test."
+        )
+    return _chi_square("Score test", statistic, directions.shape[1] - layout.free_size)
+
+
+@functools.cache
+def _expansion(moving: tuple[bool, ...]) -> Any:
+    def expansion(problem: Problem, solution: Solution, directions: Array) -> Local:
+        layout = problem.layout
+        moves, still = layout.unravel(np.array(moving)), layout.unravel(solution.values)
+        # What stays fixed is kept out of reach of derivatives, which it may not have.
+        chart = lambda v: {n: x if moves[n].any() else still[n] for n, x in layout.unravel(v).items()}
+        return problem.expand(solution.values, directions, chart)
+
+    return expansion
+
+
+def _quadratic(vector: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """`vector @ inv(matrix) @ vector` for a unit diagonal; NaN unless it is positive definite."""
+    usable = np.isfinite(matrix).all((-1, -2), keepdims=True)
+    sizes, axes = np.linalg.eigh(np.where(usable, matrix, 0))
+    along = (vector[..., None, :] @ axes)[..., 0, :]
+    definite = sizes[..., 0] > 1e3 * np.finfo(sizes.dtype).eps
+    return np.where(definite, (along**2 / sizes).sum(-1), np.nan)

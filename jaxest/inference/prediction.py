@@ -1,0 +1,205 @@
+"""Predictions for new rows, with their uncertainty."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxest.core.columns import as_arrays
+from jaxest.core.errors import DataError, ModelError, check_count, check_level, listing
+from jaxest.core.form import Column
+from jaxest.core.keys import key_data, key_for
+from jaxest.core.links import normal_quantile
+from jaxest.core.problem import Problem
+from jaxest.core.simulate import draw
+from jaxest.core.tables import Page, Result, tidy
+from jaxest.estimate.fit import Fit
+from jaxest.estimate.solution import Mark, Solution
+from jaxest.inference.derived import Derived, at_95, derive
+from jaxest.inference.guards import require_estimate
+from jaxest.inference.quantity import arguments
+from jaxest.inference.refits import first_model
+from jaxest.inference.traced import Request, Traced
+from jaxest.solvers.derivatives import slopes_along
+
+_ROWS_AT_ONCE = 64
+
+
+def predict(fit: Fit, data: Any = None, fn: Callable[[Any, Any], Any] | None = None) -> "Prediction":
+    """The fitted model's mean response at each row of `data`.
+
+    Args:
+        fit: A fit, single or batched. Robust errors carry over.
+        data: The rows to predict at, which need no response. By default, a single fit's own.
+        fn: `fn(model, row)` gives an array to predict in place of `model.expected_value(row)`.
+    """
+    require_estimate(fit, "predict")
+    model = first_model(fit)
+    if fn is None and not model.defines("expected_value"):
+        raise ModelError(
+            f"{fit.layout.title} does not say what to predict. Define expected_value(row), "
+            "or pass fn, as in jx.predict(fit, data, lambda model, row: ...)."
+        )
+    if data is not None:
+        data = model.prepare_data(data)[1]
+    elif fit.batched or fit.source is None or fit.source.member is not None:
+        raise DataError("Give the rows to predict at: jx.predict(fit, data).")
+    else:
+        data = fit.source.data
+    return Prediction(fit, _rows(fit, data), fn)
+
+
+def _rows(fit: Fit, data: Any) -> Any:
+    """The data with one length, and with the types and row shapes that the fit read them in."""
+    form = fit.problems.groups[0].form
+    paths = jax.tree.flatten_with_path(jax.tree.unflatten(form.structure, range(len(form.leaves))))
+    known = {path: form.leaves[k] for path, k in paths[0] if k in form.used and form.rowwise}
+
+    def cast(path: Any, column: Any) -> np.ndarray:
+        like = known.get(path, Column(np.shape(column)[1:], float))
+        column = np.asarray(column, like.dtype)
+        if column.shape == like.shape:  # one row, or a value for them all
+            return column[None]
+        if column.size != len(column) * np.prod(like.shape):
+            raise DataError(
+                f"The rows of data{jax.tree_util.keystr(path)} have shape {column.shape[1:]}, "
+                f"but the fit's had {like.shape}."
+            )
+        return column.reshape(len(column), *like.shape)
+
+    rows = jax.tree.map_with_path(cast, as_arrays(data))
+    lengths = {len(column) for column in jax.tree.leaves(rows)}
+    if len(lengths - {1}) > 1 or not all(lengths) or not lengths:
+        raise DataError(f"The data need columns of one length, but have {listing(sorted(lengths)) or 'none'}.")
+    return jax.tree.map(lambda x: np.broadcast_to(x, (max(lengths), *x.shape[1:])), rows)
+
+
+def _at_row(fn: Any, model: Any, row: Any) -> Array:
+    try:
+        return jnp.asarray(model.expected_value(row) if fn is None else fn(model, row), float)
+    except KeyError as error:
+        raise DataError(f"The prediction reads {error}, which is not a column of the data.") from None
+
+
+class Prediction(Result):
+    """`value` and `se` have an axis of rows, after a batch's axis."""
+
+    def __init__(self, fit: Fit, rows: Any, fn: Any) -> None:
+        self.fit, self._rows, self._request = fit, rows, Request(fn)
+        at_rows = lambda model: jax.vmap(functools.partial(_at_row, fn, model))(rows)
+        self._derived: Derived = derive(fit, {"row": at_rows})
+        self._function: Traced | None = self._trace()
+        self._found: dict[float, np.ndarray] = {}
+
+    def _trace(self) -> Traced:
+        fn, layout = self._request.get(), self.fit.layout
+        flat = lambda params, constants, row: _at_row(fn, layout.build(params, constants), row).ravel()
+        return Traced.of(flat, *arguments(self.fit), jax.tree.map(lambda x: x[0], self._rows))
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._limits(0.95)
+        return self.__dict__ | {"_function": None}
+
+    @property
+    def value(self) -> np.ndarray:
+        return self._derived.value["row"]
+
+    @property
+    def se(self) -> np.ndarray:
+        return self._derived.se["row"]
+
+    def conf_int(self, *, level: float = 0.95) -> np.ndarray:
+        """Intervals for the predicted mean, which stay within the values that it can take.
+
+        Their ends are predictions at the edge of the parameters' Wald region. In a generalised
+        linear model they are the usual ones, formed on the scale of the link.
+        """
+        return self._limits(level).reshape(*self.value.shape, 2).copy()
+
+    def _limits(self, level: float) -> np.ndarray:
+        reach, linear = normal_quantile(level), self._derived.linear
+        if level not in self._found:
+            self._function = self._function or self._trace()
+            se = self._derived.flat_se[..., None]
+            with np.errstate(all="ignore"):
+                steps = np.where(se > 0, reach * linear.root / se, 0)
+            ends = self.fit.map(_ends, (self._function, self._rows), (self.fit.dense, steps))
+            # Where the prediction turns within the step, its ends do not bracket it.
+            wald, value = self._derived.flat_conf_int(level), linear.value
+            ordered = (ends[..., 0] <= value) & (value <= ends[..., 1]) & (se[..., 0] > 0)
+            self._found[level] = np.where(ordered[..., None], ends, wald)
+        return self._found[level]
+
+    def prediction_interval(self, *, level: float = 0.95, key: Any = None, draws: int = 10_000) -> Any:
+        """Intervals for a new observation at each row; a dict of them if the model draws several.
+
+        They are quantiles of the model's own draws, each under parameters drawn from the
+        estimate's normal approximation.
+        """
+        check_level(level)
+        check_count("draws", draws, 2)
+        if not self.fit.batched and (self.fit.solution.marks == Mark.FLAT).any():
+            raise DataError(f"Parameters that are not identified cannot be drawn. {self.fit.message}")
+        ranks = np.ceil(np.array([1 - level, 1 + level]) / 2 * draws).astype(int) - 1
+        shared = self._rows, key_data(key), np.arange(draws), ranks
+        found = self.fit.map(_quantiles, shared, self.fit.dense)
+        usable = np.asarray(self.fit.converged) & (self.fit.solution.marks != Mark.FLAT).all(-1)
+        found = jax.tree.map(lambda x: np.where(usable, x.T, np.nan).T, found)
+        return next(iter(found.values())) if isinstance(found, dict) and len(found) == 1 else found
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _columns(self) -> Mapping[str, Sequence[Any]]:
+        (lower, upper), derived = np.moveaxis(self._limits(0.95), -1, 0), self._derived
+        rows = [name.removeprefix("row[").removesuffix("]") for name in derived.names]
+        labels: Any = range(len(rows)) if len(derived.shape.parts["row"]) == 1 else rows
+        columns = {"prediction": derived.linear.value, "se": derived.flat_se}
+        return tidy(labels, "row", **columns, lower=lower, upper=upper)
+
+    def _page(self) -> Page:
+        notes = [*self._derived._notes(), "The intervals are for the mean, not for a new row."]
+        return Page(f"Predictions of {self.fit.layout.title}", at_95(self._columns()), notes)
+
+
+def _free_root(problem: Problem, solution: Solution) -> Array:
+    """The fit's own covariance in free coordinates, with whatever is on a boundary held there."""
+    on_limit = (solution.marks != Mark.REGULAR) & (solution.marks != Mark.FLAT)
+    factor = jnp.where(on_limit[:, None], 0, solution.factor)
+    root = slopes_along(problem.layout.unconstrain, solution.values, factor, "forward")
+    return jnp.where(jnp.isfinite(root), root, 0)
+
+
+def _ends(problem: Problem, each: tuple[Solution, Array], shared: tuple[Traced, Any]) -> Array:
+    (solution, steps), (function, rows) = each, shared
+    moves = steps @ _free_root(problem, solution).T
+    moves = moves.reshape(len(jax.tree.leaves(rows)[0]), -1, moves.shape[-1])
+
+    def ends(row: Any, moves: Array) -> Array:
+        at = lambda k, move: function(problem.params(solution.free + move), problem.constants, row)[k]
+        return jnp.stack([jax.vmap(at)(jnp.arange(len(moves)), s * moves) for s in (-1, 1)], -1)
+
+    return jax.vmap(ends)(rows, moves).reshape(-1, 2)
+
+
+def _quantiles(problem: Problem, solution: Solution, shared: tuple[Any, ...]) -> Any:
+    rows, key, numbers, ranks = shared
+    root = _free_root(problem, solution)
+
+    def quantiles(row: Any) -> Any:
+        def one(number: Array) -> Any:
+            free = solution.free + root @ jax.random.normal(key_for(key, number, 0), root.shape[1:])
+            design = jax.tree.map(lambda x: x[None], row)
+            drawn = draw(problem.model(problem.params(free)), key_for(key, number, 1), 1, design)
+            if isinstance(drawn, dict) and isinstance(design, dict):
+                drawn = {name: x for name, x in drawn.items() if x is not design.get(name)}
+            return jax.tree.map(lambda x: x[0], drawn)
+
+        pick = lambda x: jnp.moveaxis(jnp.sort(x.astype(float), 0)[ranks], 0, -1)
+        return jax.tree.map(pick, jax.vmap(one)(numbers))
+
+    return lax.map(quantiles, rows, batch_size=_ROWS_AT_ONCE)
