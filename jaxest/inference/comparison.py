@@ -13,6 +13,8 @@ from jaxest.core.tables import Page, Result, tidy
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Status
 from jaxest.inference.guards import caution, has_estimate, require_fit
+from jaxest.inference.rows import host_weights
+from jaxest.runtime.mesh import on_host
 
 
 def compare(fits: Any, *more: Fit) -> "Comparison":
@@ -143,6 +145,5 @@ def _contents(problem: Problem) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The columns that a likelihood reads, by name, and the weights; without padding."""
     form, names = problem.form, column_names(problem.form.structure)
     rows = ... if problem.length is None else slice(int(problem.length))
-    columns = {names[k]: np.asarray(x)[rows] for k, x in zip(form.used, problem.columns, strict=True)}
-    weights = np.ones(problem.rows) if problem.weights is None else np.asarray(problem.weights)
-    return columns, weights[rows]
+    columns = {names[k]: on_host(x)[rows] for k, x in zip(form.used, problem.columns, strict=True)}
+    return columns, host_weights(problem)[rows]

@@ -11,6 +11,7 @@ from jaxest.inference.refits import put, take
 
 _MOST_ROUNDS = 70
 _MOST_FAILURES = 8
+_LEAP_ERROR = 1e-5
 _SMOOTH_ROUNDS = 3  # a profile that takes more is far from quadratic, and may have branches
 
 
@@ -43,9 +44,12 @@ class _Plan(NamedTuple):
 class Search:
     """Halley's method on the signed root deviance, inside a bracket, for all tracks at once."""
 
-    def __init__(self, tracks: Tracks, terrain: Terrain, depth: float) -> None:
-        """`depth` is the root of twice the fall in height that is sought."""
-        self.tracks, self.terrain, self.depth = tracks, terrain, depth
+    def __init__(self, tracks: Tracks, terrain: Terrain, depth: float, thorough: bool) -> None:
+        """`depth` is the root of twice the fall in height that is sought.
+
+        A `thorough` search takes no short cuts, even where a profile is all but quadratic.
+        """
+        self.tracks, self.terrain, self.depth, self.thorough = tracks, terrain, depth, thorough
         size = len(tracks.origins)
         self.latest = self.inner = tracks.top
         self.outer, self.loss = np.full(size, np.inf), np.full(size, np.inf)
@@ -55,10 +59,10 @@ class Search:
         self.end, self.rounds, self.failures = np.zeros((3, size), int)
         self.rough = np.zeros(size, bool)
 
-    def run(self, starts: np.ndarray, thorough: bool) -> None:
-        """Find each limit, and try `starts` there: for all tracks, or only the rough ones."""
+    def run(self, starts: np.ndarray) -> None:
+        """Find each limit, and try the other `starts` there."""
         self._follow()
-        doubted = thorough | self.rough | (self.rounds > _SMOOTH_ROUNDS)
+        doubted = self.thorough | self.rough | (self.rounds > _SMOOTH_ROUNDS)
         for _ in range(3 if starts.shape[1] else 0):
             items = np.flatnonzero(doubted & np.isin(self.end, [End.CROSSED, End.EDGE]))
             if not len(items):
@@ -119,7 +123,7 @@ class Search:
         inner, terrain = take((self.inner, self.terrain), items)
         top, outer = take(self.tracks.top, items), self.outer[items]
         self.rounds[items] += 1
-        root, (step, _, _) = self._root(items, point), self._step(items, point)
+        root, (step, rate, curve) = self._root(items, point), self._step(items, point)
         trusted, regular = point.trusted, point.reason == Reason.PEAK
         inside = (root < self.depth) & (point.reason != Reason.UNBOUNDED) & np.isfinite(point.x)
         distance, aim = point.x - top.x, plan.target - plan.near.x
@@ -127,6 +131,10 @@ class Search:
         exact = regular & (self.tracks.function is None) & np.isfinite(point.bend)
         close = np.maximum(np.where(exact, 1e-2, 2e-4), 3 * default_tolerance())
         crossed = trusted & (np.abs(root - self.depth) < close) & (np.abs(step) < 0.02 * distance)
+        if not self.thorough:
+            leap, error = _extrapolate(self.depth, root, rate, curve, distance, np.sqrt(top.bend))
+            near = exact & ~self.rough[items] & ~terrain.shy & ~crossed & (error < _LEAP_ERROR)
+            crossed, step = crossed | near, np.where(near, leap, step)
         loss, room = inner.height - point.height, (self.depth**2 - root**2) / 2
         noise = 1e3 * np.finfo(loss.dtype).eps * (1 + np.abs(top.height))
         noise += np.where(regular, 0, 1e-7)  # a diagnosis stops just short of a supremum
@@ -152,6 +160,28 @@ class Search:
         self.rough[items] |= ~regular
         self.inner = put(self.inner, items, _either(inside & (point.x >= inner.x), point, inner))
         self.latest, self.spring = put((self.latest, self.spring), items, (point, plan.spring))
+
+
+def _extrapolate(
+    depth: float,
+    root: np.ndarray,
+    rate: np.ndarray,
+    curve: np.ndarray,
+    distance: np.ndarray,
+    first_rate: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The step to `depth` along a cubic, and a bound on its error in standard errors.
+
+    The root's value and slope at the estimate each give its third derivative. The cubic uses one,
+    and the bound is the whole cubic term of the larger.
+    """
+    by_value = 6 * (root - rate * distance + curve * distance**2 / 2) / distance**3
+    by_slope = 2 * (first_rate - rate + curve * distance) / distance**2
+    step = (depth - root) / rate
+    for _ in range(4):
+        step = (depth - root) / (rate + step * (curve / 2 + step * by_value / 6))
+    error = np.maximum(np.abs(by_value), np.abs(by_slope)) * np.abs(step) ** 3 / 6
+    return step, np.where(np.abs(step) < 0.1 * distance, error, np.inf)
 
 
 def _either(condition: np.ndarray, yes: Point, no: Point) -> Point:

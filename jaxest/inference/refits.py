@@ -13,7 +13,7 @@ from jaxest.core.problem import Problem
 from jaxest.estimate.climb import relabel
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.pipeline import Run
-from jaxest.estimate.solution import Reason, Settings, Solution
+from jaxest.estimate.solution import Reason, Settings, Solution, default_tolerance
 from jaxest.runtime.batch import Batch
 from jaxest.runtime.lanes import Kernel
 
@@ -123,14 +123,15 @@ def aligned(fit: Fit, origins: np.ndarray, solution: Solution) -> Solution:
     return fit.problems.map(_align, origins, (solution, stacked(fit, fit.solution.values)[origins]))
 
 
-def refit(fit: Fit, batch: Varied, progress: bool | None = False) -> Solution:
+def refit(fit: Fit, batch: Varied, tol: float = 0, progress: bool | None = False) -> Solution:
     """Fit each variation from its dataset's estimate, keeping the estimate's labels."""
     items, origins = np.arange(len(batch.origins)), batch.origins
-    run = Run(batch, items, Settings(), progress=progress)
+    settings = Settings(tol=max(tol, default_tolerance()))
+    run = Run(batch, items, settings, progress=progress)
     solution = run.solve(warm(fit, origins), relabelled=False)
     relabelled = aligned(fit, origins, solution)
     moved = np.flatnonzero((relabelled.free != solution.free).any(1) & np.isfinite(solution.loglik))
     if len(moved):
         start = warm(fit, origins[moved], relabelled.free[moved])
-        solution = put(solution, moved, Run(batch, moved, Settings()).solve(start, relabelled=False))
+        solution = put(solution, moved, Run(batch, moved, settings).solve(start, relabelled=False))
     return solution

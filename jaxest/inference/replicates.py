@@ -119,8 +119,8 @@ class Bootstrap(Result):
         count, value = (~np.isnan(draws)).sum(-1, keepdims=True), self.linear.value[..., None]
         with np.errstate(all="ignore"):
             if method.lower() == "bca":
-                # Refits that tie with the estimate, as on counts, differ from it by rounding.
-                tie = 1e-5 * np.nan_to_num(self._moments[1], nan=0, posinf=0)[..., None]
+                # Refits that tie with the estimate, as on counts, differ from it by their tolerance.
+                tie = 1e-3 * np.nan_to_num(self._moments[1], nan=0, posinf=0)[..., None]
                 below = 0.5 * (draws < value - tie) + 0.5 * (draws <= value + tie)
                 shift = ndtri(below.sum(-1, keepdims=True) / count)
                 stretch = 1 - self._acceleration[..., None] * (shift + z)

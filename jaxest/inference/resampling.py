@@ -25,7 +25,8 @@ from jaxest.inference.rows import (
     with_weights,
 )
 
-_MOST_WEIGHTS = 1 << 23  # held at one time
+_MOST_ROWS = 1 << 24  # of all the resamples that are held at one time
+_TOLERANCE = 1e-3  # in standard errors; far below the Monte Carlo error
 
 
 def bootstrap(
@@ -75,9 +76,13 @@ def bootstrap(
         if parametric:
             seed = int(random.integers(2**63))
             batches = iter([redrawn(single, single, seed, replicates, design, sampling_weights)])
+        elif clusters is None and (units[number].counts == 1).all():
+            # The datasets of a batch keep one length, so that they share compiled code.
+            rows = single.problems.groups[0].rows if fit.batched else None
+            batches = _picked(single, rows, random, replicates)
         else:
-            batches = _resampled(single, units[number], random, replicates)
-        parts = [refit(single, batch, progress)._replace(basis=None, factor=None) for batch in batches]
+            batches = _counted(single, units[number], random, replicates)
+        parts = [refit(single, batch, _TOLERANCE, progress)._replace(basis=None, factor=None) for batch in batches]
         refits = Fit(single.problems, jax.tree.map(lambda *x: np.concatenate(x), *parts))
         values[number] = np.where(refits.converged[:, None], refits.flat_params, np.nan)
         status[number] = refits.status
@@ -109,21 +114,39 @@ def _units(fit: Fit, singles: list[Fit], clusters: Any, sampling_weights: bool) 
     return units
 
 
-def _resampled(
+def _picked(
+    fit: Fit, rows: int | None, random: np.random.Generator, replicates: int
+) -> Iterator[Varied]:
+    """Resamples as row numbers. Unless `rows` is given, they have little padding to evaluate."""
+    live = np.flatnonzero(host_weights(fit.problems.groups[0]) > 0)
+    step = 1 << max(len(live).bit_length() - 4, 2)
+    rows, kind = rows or -(-len(live) // step) * step, np.min_scalar_type(max(live[-1] + 1, 256))
+    for count in _shares(replicates, rows):
+        picks = random.integers(len(live), size=(count, rows), dtype=kind)
+        picks = picks if live[-1] < len(live) else live.astype(kind)[picks]
+        picks[:, len(live) :] = picks[:, :1]  # padding must not bring a row of its own
+        yield varied(fit, np.zeros(count, int), _with_rows, picks, np.int64(len(live)))
+
+
+def _counted(
     fit: Fit, units: Units, random: np.random.Generator, replicates: int
 ) -> Iterator[Varied]:
-    """A resample is a set of weights, so the data are shared and never copied."""
-    size, most = len(units.counts), max(_MOST_WEIGHTS // len(units.codes), 2)
-    for first in range(0, replicates, most):
-        count = min(most, replicates - first)
-        if (units.counts == 1).all():
-            picks = random.integers(size, size=(count, size)) + size * np.arange(count)[:, None]
-            times = np.bincount(picks.ravel(), minlength=count * size).reshape(count, size)
-        else:
-            total = units.counts.sum()
-            times = random.multinomial(int(total), units.counts / total, count)
-        weights = times.take(units.codes, 1) * units.weights
-        yield varied(fit, np.zeros(count, int), _reweighted, weights)
+    """Resamples as weights: how often each cluster, or each row's observations, were drawn."""
+    total = units.counts.sum()
+    for count in _shares(replicates, len(units.codes)):
+        times = random.multinomial(int(total), units.counts / total, count)
+        yield varied(fit, np.zeros(count, int), _reweighted, times[:, units.codes] * units.weights)
+
+
+def _shares(replicates: int, rows: int) -> list[int]:
+    most = max(_MOST_ROWS // rows, 2)
+    return [min(most, replicates - first) for first in range(0, replicates, most)]
+
+
+def _with_rows(problem: Problem, rows: Array, length: Array) -> Problem:
+    pick = lambda x: x.at[rows].get(mode="promise_in_bounds")
+    columns, weights = jax.tree.map(pick, (problem.columns, problem.weights))
+    return problem.replace(columns=columns, weights=weights, length=length)
 
 
 def _reweighted(problem: Problem, weights: Array, _: None) -> Problem:

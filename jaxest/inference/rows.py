@@ -14,6 +14,7 @@ from jaxest.core.errors import DataError, listing, rows_named
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Solution
+from jaxest.runtime.mesh import on_host
 from jaxest.runtime.tracing import is_tracer
 from jaxest.solvers.derivatives import slopes_along
 
@@ -56,7 +57,7 @@ def row_count(problem: Problem) -> int:
 
 def host_weights(problem: Problem) -> np.ndarray:
     """The weight of each stored row of one dataset, without compiling anything."""
-    weights = np.ones(problem.rows) if problem.weights is None else np.asarray(problem.weights)
+    weights = np.ones(problem.rows) if problem.weights is None else on_host(problem.weights)
     return np.where(np.arange(problem.rows) < row_count(problem), weights, 0)
 
 

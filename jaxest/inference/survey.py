@@ -62,9 +62,9 @@ class Survey:
     def search(self, datasets: np.ndarray, axes: Axes, depth: float) -> Search:
         """Follow each track to where the root of the deviance is `depth`."""
         tracks, terrain = self.tracks(datasets, axes)
-        search = Search(tracks, terrain, depth)
         work = len(datasets) * self.fit.problems.groups[0].load().work
-        search.run(self.starts, self.thorough or work < _CHEAP)
+        search = Search(tracks, terrain, depth, self.thorough or work < _CHEAP)
+        search.run(self.starts)
         self._note(tracks)
         return search
 
