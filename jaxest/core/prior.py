@@ -58,7 +58,24 @@ class PriorTerm(eqx.Module):
         return jnp.stack(parts) if scalars else tuple(parts)
 
     def __call__(self, params: Params, model: Any) -> Array:
-        return jnp.sum(self.distribution.log_prob(self.quantity(params)))
+        held = np.concatenate([self.layout.held[where].ravel() for where in self.positions])
+        if held.all():
+            return jnp.zeros(())
+        distribution, quantity = self.distribution, self.quantity(params)
+        density = distribution.log_prob(quantity)
+        if jnp.size(density) > held.size:
+            raise DataError(
+                f"The prior for {self.key} has shape {jnp.shape(density)}, which is more than "
+                f"{self.key} has elements."
+            )
+        # NumPyro's densities ignore their support, which they give apart.
+        if callable(support := getattr(distribution, "support", None)) and hasattr(
+            support, "check"
+        ):
+            density = jnp.where(jnp.all(support(quantity)), density, -jnp.inf)
+        if held.any() and jnp.size(density) == held.size:  # fixed elements add nothing
+            density = jnp.ravel(density)[~held]
+        return jnp.sum(density)
 
 
 def as_penalties(prior: Mapping[Any, Any] | None, layout: Layout) -> tuple[PriorTerm, ...]:

@@ -1,0 +1,100 @@
+"""What each method of finding a posterior returns, and the codes in it."""
+
+import abc
+import dataclasses
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from jaxest.core.problem import Problem
+from jaxest.estimate.solution import Status
+from jaxest.runtime.batch import Batch
+
+
+class Finding(IntEnum):
+    """Why a posterior has its status."""
+
+    PASSED = 0
+    BAD_DATA = 1
+    BAD_START = 2
+    NO_DENSITY = 3
+    IMPROPER = 4
+    UNRESOLVED = 5  # the quadrature's error is above its tolerance
+    SEVERAL_MODES = 6
+    UNMIXED = 7
+    DIVERGENT = 8
+    NOT_NORMAL = 9
+
+
+STATUS_OF = np.full(len(Finding), Status.NOT_CONVERGED)
+STATUS_OF[Finding.PASSED] = Status.MAXIMUM
+STATUS_OF[[Finding.BAD_DATA, Finding.BAD_START, Finding.NO_DENSITY]] = Status.NOT_FINITE
+STATUS_OF[Finding.IMPROPER] = Status.NO_FINITE_MAXIMUM
+
+
+class Atoms(NamedTuple):
+    """Posteriors as weighted points: (datasets, points, elements) and (datasets, points)."""
+
+    values: np.ndarray
+    weights: np.ndarray
+
+
+@dataclasses.dataclass(eq=False)
+class Answer(abc.ABC):
+    """One method's posteriors for the `members` of a batch. `rows` index its arrays."""
+
+    method: ClassVar[str]
+
+    problems: Batch[Problem]
+    members: np.ndarray
+    mean: np.ndarray
+    sd: np.ndarray
+    log_evidence: np.ndarray
+    finding: np.ndarray
+    diagnostics: dict[str, np.ndarray]
+
+    @abc.abstractmethod
+    def atoms(self, rows: np.ndarray, fine: bool = True) -> Atoms:
+        """Points that give expectations, and if `fine` are dense enough for quantiles too."""
+
+    @abc.abstractmethod
+    def atom_count(self) -> int:
+        """About how many points `atoms` gives for a dataset."""
+
+    def typical(self, rows: np.ndarray) -> np.ndarray | None:
+        """Flat values near the highest mode, if they are known without the atoms."""
+        return None
+
+    def exact_quantiles(self, rows: np.ndarray, probabilities: np.ndarray) -> np.ndarray | None:
+        """The quantiles of each element at (rows, any, elements), if they have a closed form."""
+        return None
+
+
+def slices(rows: np.ndarray, numbers: int) -> Iterator[np.ndarray]:
+    """`rows` in pieces that bound the memory in use, if each row takes so many `numbers`."""
+    step = max((1 << 21) // numbers, 1)
+    return (rows[first : first + step] for first in range(0, len(rows), step))
+
+
+def generator(key: Any, *numbers: int) -> np.random.Generator:
+    """NumPy's generator for one numbered use of raw key data. It compiles nothing."""
+    return np.random.default_rng([*map(int, key), *numbers])
+
+
+def normalised(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Weights that sum to one along the last axis, and the log of their former sum."""
+    top = log_weights.max(-1, keepdims=True)
+    weights = np.exp(log_weights - top)
+    total = weights.sum(-1, keepdims=True)
+    return weights / total, (top + np.log(total))[..., 0]
+
+
+def moments(atoms: Atoms) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the standard deviation of each element."""
+    values, weights = atoms
+    likeliest = np.take_along_axis(values, weights.argmax(1)[:, None, None], 1)
+    offsets = np.where(weights[..., None] > 0, values - likeliest, 0)
+    shift = weights[:, None] @ offsets
+    return (likeliest + shift)[:, 0], np.sqrt(weights[:, None] @ (offsets - shift) ** 2)[:, 0]

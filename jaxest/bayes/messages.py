@@ -1,0 +1,84 @@
+"""What a posterior's finding means, and what to try."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxest.bayes.answer import Finding
+from jaxest.bayes.importance import MOST_DISCREPANCY
+from jaxest.bayes.nuts import MOST_RHAT
+from jaxest.bayes.quadrature import TOLERANCE
+from jaxest.core.errors import listing
+from jaxest.core.faults import describe_data, describe_start, terms_at
+from jaxest.core.problem import Problem
+
+
+def _checks(method: str, found: dict[str, Any]) -> str:
+    if method == "quadrature":
+        return f"Quadrature on {found['nodes']:,} nodes has an estimated error of {found['error']:.0e}."
+    if method == "laplace":
+        return (
+            f"Importance sampling moves the Laplace approximation by {found['discrepancy']:.2g} "
+            f"standard deviations, on an effective sample of {found['importance_ess']:.0f}."
+        )
+    if method == "nuts":
+        least = np.fmin.reduce(np.fmin(found["ess"], found["ess_spread"]))
+        return (
+            f"NUTS has R-hat up to {np.fmax.reduce(found['rhat']):.3f}, an effective sample of "
+            f"at least {least:.0f} and {found['divergences']} divergences. The log evidence, by "
+            f"bridge sampling, has an error of about {found['log_evidence_error']:.1g}."
+        )
+    return "The posterior is exact."
+
+
+def _no_density(problem: Problem, origin: np.ndarray) -> str:
+    impossible = not np.isfinite(terms_at(problem, origin)[1]).all()
+    cause = "the data are impossible" if impossible else "the prior is zero or undefined"
+    return (
+        f"No point was found at which the posterior is positive: at the start, {cause}. Check "
+        "that each prior has valid parameters and a support on which the data are possible, or "
+        "give the model starting values inside that support."
+    )
+
+
+def describe(problem: Problem, entry: Any, method: str, diagnostics: dict[str, Any]) -> str:
+    """The verdict on one dataset, whose row of the ledger is `entry`."""
+    layout, finding = problem.layout, Finding(int(entry.finding))
+    match finding:
+        case Finding.BAD_DATA:
+            return str(describe_data(problem))
+        case Finding.BAD_START:
+            return describe_start(problem, entry.origin)
+        case Finding.NO_DENSITY:
+            return _no_density(problem, entry.origin)
+        case Finding.IMPROPER:
+            along = f" along {layout.free_names[entry.culprit]}" if entry.culprit >= 0 else ""
+            return (
+                f"The posterior is improper: it does not integrate, as its density does not fall "
+                f"off{along} within the range of floating-point numbers. Use a proper prior, or a "
+                "less vague one, for whatever the data leave undetermined."
+            )
+    advice = {
+        Finding.PASSED: "",
+        Finding.UNRESOLVED: f"That is above its tolerance of {TOLERANCE:.0e}: the density has a "
+        "jump, a thin ridge or distant modes. Try method='nuts'.",
+        Finding.SEVERAL_MODES: f"The posterior has at least {diagnostics.get('modes')} modes, "
+        "and this result does not weigh them against each other. If they are relabellings of a "
+        "mixture, order a parameter with jx.ordered.",
+        Finding.UNMIXED: f"The chains have not mixed (R-hat should be under {MOST_RHAT}). Raise "
+        "draws, reparameterise the model, and check that the posterior is proper.",
+        Finding.DIVERGENT: "The divergences show a funnel or an edge that the chains cannot "
+        "follow. Write hierarchical effects as a scale times standard ones, and declare limits "
+        "as constraints.",
+        Finding.NOT_NORMAL: f"The posterior is not normal to within {MOST_DISCREPANCY}. Use "
+        "method='auto'.",
+    }
+    parts = [_checks(method, diagnostics), advice[finding]]
+    if heavy := [layout.names[k] for k in np.flatnonzero(np.isinf(entry.sd))]:
+        parts.append(f"The tails of {listing(heavy)} are too heavy for a standard deviation.")
+    if entry.conflict >= 0:
+        parts.append(
+            f"The prior for {layout.free_names[entry.conflict]} may have the wrong support: it is "
+            "zero where the likelihood is far higher, so the posterior is pressed against its edge."
+        )
+    return " ".join(filter(None, parts))

@@ -1,0 +1,99 @@
+"""Starts for the search of a posterior, and Newton's method from each of them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxest.bayes.target import log_rest, unbox
+from jaxest.core.model import Model
+from jaxest.core.problem import Problem
+from jaxest.estimate.solution import Settings, Solution
+from jaxest.estimate.starts import begin, seek
+from jaxest.runtime.batch import Batch
+from jaxest.solvers.derivatives import Local, expand
+from jaxest.solvers.newton import Outcome, ascend
+
+_TOLERANCE = 1e-5  # in standard deviations
+
+
+class Summit(NamedTuple):
+    """Where a climb ended. At a peak, `basis @ basis.T` is the inverse curvature."""
+
+    point: np.ndarray
+    height: np.ndarray
+    basis: np.ndarray
+    outcome: np.ndarray
+
+
+def _starts(problem: Problem, number: Array, settings: Settings) -> tuple[Solution, Array]:
+    """The model's own start, and the same with the means of the priors that give one."""
+    solution, layout = begin(problem, number, settings), problem.layout
+    values = solution.values
+    problem.penalty(layout.unravel(values))  # reports a prior's wrong shape
+    for term in problem.penalties:
+        prior, positions = term.distribution, term.positions  # type: ignore[attr-defined]
+        if isinstance(prior, Model) and prior.defines("expected_value") and len(positions) == 1:
+            mean = jnp.broadcast_to(prior.expected_value(), positions[0].shape)
+            values = values.at[positions[0]].set(mean)
+    central = layout.unconstrain(values)
+    return solution, jnp.where(jnp.isfinite(central), central, solution.free)
+
+
+def _local(problem: Problem, point: Array, basis: Array, box: Array) -> Local:
+    local = problem.expand(point, basis, lambda u: problem.params(unbox(u, box)[0]))
+    rest = expand(lambda u: log_rest(problem, u, box)[1], point, basis, problem.form.mode)
+    return jax.tree.map(jnp.add, local, rest)
+
+
+def _climb(problem: Problem, each: tuple[Array, Array], steps: Array) -> tuple[Array, ...]:
+    start, box = each
+    logarithmic = problem.layout.logarithmic | jnp.isfinite(box).any(-1)
+    tolerance = jnp.maximum(_TOLERANCE, 1e4 * jnp.finfo(start.dtype).eps)
+    local = lambda point, basis: _local(problem, point, basis, box)
+    ascent = ascend(local, start, logarithmic, steps, tolerance)
+    return ascent.point, ascent.value, ascent.basis, ascent.outcome
+
+
+def curvature(problem: Problem, each: tuple[Array, Array, Array], _: None) -> Array:
+    """The curvature at a point along the columns of a basis, in a box."""
+    return _local(problem, *each).curvature
+
+
+def climb(
+    problems: Batch[Problem], members: np.ndarray, starts: np.ndarray, box: np.ndarray, steps: int
+) -> Summit:
+    """Climb from `starts`, of shape (members, any, coordinates)."""
+    if starts.shape[:2] == (1, 1):  # a lone item would compile again
+        return Summit(*(x[:, :1] for x in climb(problems, members, starts[:, [0, 0]], box, steps)))
+    count, tries, size = starts.shape
+    each = (starts.reshape(-1, size), np.repeat(box, tries, 0))
+    found = problems.map(_climb, np.repeat(members, tries), each, np.int64(steps))
+    point, height, basis, outcome = (x.reshape(count, tries, *x.shape[1:]) for x in found)
+    return Summit(point, np.where(height < np.inf, height, -np.inf), basis, outcome)
+
+
+def first_climbs(
+    problems: Batch[Problem], members: np.ndarray, key: np.ndarray
+) -> tuple[Batch[Problem], Solution, Summit]:
+    """The problems as they must be differentiated, the checked starts, and where those lead."""
+    form = problems.groups[0].form
+    tries, size = min(form.restarts, 8), form.layout.free_size
+    settings = Settings(key=key, restarts=tries > 1)
+    numbers = np.tile(np.arange(tries), len(members))
+    begun, central = problems.map(_starts, np.repeat(members, tries), numbers, settings)
+    starts = np.hstack([begun.free.reshape(-1, tries, size), central[::tries, None]])
+    begun = jax.tree.map(lambda x: x[::tries], begun)
+    box = np.broadcast_to([-np.inf, np.inf], (len(members), size, 2))
+    found = climb(problems, members, starts, box, 300)
+    lost = (found.height < -1e100).all(1) & (begun.reason == Outcome.RUNNING)
+    if lost.any():
+        begun = problems.update(lost, seek, members, begun, settings)
+        starts[:, 0] = begun.free
+        found = climb(problems, members, starts, box, 300)
+    if ((found.outcome == Outcome.NO_SLOPE).any(1) & (found.outcome != Outcome.PEAK).all(1)).any():
+        problems = problems.transform(lambda problem: problem.replace(careful=True))
+        found = climb(problems, members, starts, box, 300)
+    return problems, begun, found

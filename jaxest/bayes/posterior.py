@@ -1,0 +1,211 @@
+"""The posterior of any model: exact where possible, and checked where not."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from jaxest.bayes import pairs  # noqa: F401  (fills the table of conjugate updates)
+from jaxest.bayes.answer import Answer, Atoms, Finding
+from jaxest.bayes.conjugate import conjugate_update, find_rule
+from jaxest.bayes.importance import laplace
+from jaxest.bayes.nuts import nuts
+from jaxest.bayes.onward import BatchOfPriors
+from jaxest.bayes.quadrature import FEW_PARAMETERS, MOST_PARAMETERS, quadrature
+from jaxest.bayes.result import Posterior
+from jaxest.bayes.summaries import Ledger, Marginals
+from jaxest.bayes.support import check_priors, log_prior_mass
+from jaxest.bayes.survey import survey
+from jaxest.core.errors import DataError, EstimationWarning, ModelError, check_count, listing
+from jaxest.core.intake import Intake, take_in
+from jaxest.core.keys import key_data
+from jaxest.core.prior import as_penalties
+from jaxest.core.problem import Problem
+from jaxest.estimate.pipeline import Run
+from jaxest.estimate.solution import Reason, Settings, Status
+from jaxest.runtime.batch import Batch
+from jaxest.runtime.tracing import is_array, tracing
+
+_METHODS = ("auto", "conjugate", "quadrature", "nuts", "laplace")
+
+
+def posterior(
+    model: Any,
+    data: Any,
+    prior: Mapping[Any, Any],
+    *,
+    weights: Any = None,
+    fixed: Sequence[Any] | None = None,
+    method: str = "auto",
+    key: Any = None,
+    batched: bool | Sequence[str] = False,
+    missing: str = "error",
+    restarts: int = 4,
+    chains: int = 4,
+    draws: int = 1000,
+) -> Posterior:
+    """The posterior of the model's free parameters, with a verdict on its accuracy.
+
+    Args:
+        model, data, weights, fixed, batched, missing: As for `jx.mle`.
+        prior: For each free parameter's name, or a tuple of names, any object with `log_prob`.
+        method: "conjugate", "quadrature", "nuts" or "laplace". "auto" takes the first of the
+            first three that applies and passes its checks.
+        key: A JAX key or an integer seed.
+        restarts: How many more starts look for other modes.
+        chains, draws: The number of chains of NUTS, and of draws that each keeps.
+    """
+    if tracing():
+        raise ModelError(
+            "jx.posterior adapts its method to the data, so it cannot run under jit, vmap or "
+            "grad. Use batched=True for many datasets, and jx.empirical_bayes to tune a prior."
+        )
+    if (method := str(method).lower()) not in _METHODS:
+        raise ValueError(f"method must be one of {listing(_METHODS)}, and is {method!r}.")
+    for name, count, least in (
+        ("restarts", restarts, 0),
+        ("chains", chains, 1),
+        ("draws", draws, 20),
+    ):
+        check_count(name, count, least)
+    intake = intake_for(model, data, prior, batched, weights=weights, fixed=fixed, missing=missing)
+    result = solve(intake, method, key_data(key), restarts, chains, draws)
+    announce(result)
+    return result
+
+
+def intake_for(model: Any, data: Any, prior: Any, batched: Any, **options: Any) -> Intake:
+    """The problems, in which the prior too may differ between the datasets."""
+    mapped = [batched] if isinstance(batched, str) else batched
+    own = isinstance(prior, BatchOfPriors) or (np.iterable(mapped) and "prior" in mapped)
+    prior = dict(prior) if isinstance(prior, Mapping) else prior
+    pick = lambda rows: {
+        name: jax.tree.map(lambda x: x[rows] if is_array(x) else x, entry)
+        for name, entry in prior.items()
+    }
+    if own:
+        batched = [name for name in mapped if name != "prior"] if np.iterable(mapped) else batched
+        counts = {np.shape(x)[:1] for x in jax.tree.leaves(list(prior.values())) if is_array(x)}
+        if len(counts) != 1 or counts == {()}:
+            raise DataError("In a batch of priors, every parameter needs the same leading axis.")
+    intake = take_in(model, data, prior=pick(0) if own else prior, batched=batched, **options)
+    check_priors(intake.batch.member(0).groups[0])
+    if not own:
+        return intake
+    (count,), batch = counts.pop(), intake.batch
+    if intake.size not in (None, count):
+        raise DataError(f"There are {count} priors for {intake.size} datasets.")
+    owner = np.zeros(count, int) if batch.places is None else batch.places.group
+    groups = [
+        problem.replace(penalties=as_penalties(pick(owner == k), problem.layout))
+        for k, problem in enumerate(batch.groups)
+    ]
+    return Intake(dataclasses.replace(batch, groups=tuple(groups)), count, intake.data)
+
+
+@dataclasses.dataclass(eq=False)
+class _Point(Answer):
+    """A model with nothing free, which is what a Bayes factor needs for a sharp hypothesis."""
+
+    method: ClassVar[str] = "exact"
+
+    def atoms(self, rows: np.ndarray, fine: bool = True) -> Atoms:
+        return Atoms(self.mean[rows, None], np.ones((len(rows), 1)))
+
+    def atom_count(self) -> int:
+        return 1
+
+
+def _point(problems: Batch[Problem], members: np.ndarray) -> _Point:
+    found = Run(problems, members, Settings()).solve()
+    reasons = [found.reason == Reason.BAD_DATA, found.reason == Reason.BAD_START]
+    finding = np.select(reasons, [Finding.BAD_DATA, Finding.BAD_START], Finding.PASSED)
+    return _Point(problems, members, found.values, 0 * found.values, found.loglik, finding, {})
+
+
+def solve(
+    intake: Intake, method: str, key: np.ndarray, restarts: int, chains: int, draws: int
+) -> Posterior:
+    """Try the methods in turn, each on the datasets that the one before could not serve."""
+    problems, members = intake.batch, intake.members
+    first, log_mass = problems.member(0).groups[0], log_prior_mass(problems, members)
+    count, size = len(members), first.layout.free_size
+    rule = find_rule(first) if method in ("auto", "conjugate") else None
+    if method == "quadrature" and size > MOST_PARAMETERS:
+        raise ValueError(
+            f"Quadrature takes up to {MOST_PARAMETERS} free parameters, and this model has "
+            f"{size}. Use method='nuts'."
+        )
+    answers: list[Answer] = []
+    blank = lambda fill, *shape: np.full((count, *shape), fill)
+    ledger = Ledger(
+        members, blank(-1), blank(0), blank(np.nan, first.layout.size), blank(np.nan, first.layout.size),
+        blank(np.nan), blank(Finding.UNRESOLVED), blank(-1), blank(-1), blank(first.values, first.layout.size),
+    )  # fmt: skip
+
+    def enter(answer: Answer, wanted: Any = True) -> None:
+        rows = np.flatnonzero(wanted & np.ones(len(answer.members), bool))
+        who, finding = answer.members[rows], answer.finding[rows]
+        exists = (finding == Finding.PASSED) | (finding >= Finding.UNRESOLVED)
+        ledger.answer[who], ledger.row[who] = np.where(exists, len(answers), -1), rows
+        ledger.finding[who] = finding
+        ledger.log_evidence[who] = np.where(
+            exists, answer.log_evidence[rows] - log_mass[who], np.nan
+        )
+        for whole, part in ((ledger.mean, answer.mean), (ledger.sd, answer.sd)):
+            whole[who] = np.where(exists[:, None], part[rows], np.nan)
+        answers.append(answer)
+
+    with np.errstate(all="ignore"):
+        if size == 0:
+            enter(_point(problems, members))
+        elif rule is not None:
+            exact = conjugate_update(problems, members, rule, key)
+            enter(exact, exact.finding != Finding.UNRESOLVED)
+        left = members[ledger.finding == Finding.UNRESOLVED]
+        if len(left) and method == "conjugate":
+            raise ValueError(
+                f"The table has no conjugate update that holds for this {first.layout.title}, its "
+                "prior and its data. Use method='auto', or add one with jx.conjugate."
+            )
+        if len(left):
+            problems, found = survey(problems, left, key, restarts)
+            ledger.culprit[left], ledger.conflict[left] = found.culprit, found.conflict
+            ledger.origin[left], usable = found.origin, found.finding == Finding.PASSED
+            ledger.finding[left[~usable]] = found.finding[~usable]
+            left, found = left[usable], found.take(usable)
+        error = np.full(len(left), np.inf)
+        if len(left) and method == "laplace":
+            enter(laplace(problems, left, found, key))
+        elif len(left) and (
+            method == "quadrature" or (method == "auto" and size <= FEW_PARAMETERS)
+        ):
+            enter(grid := quadrature(problems, left, found))
+            failed = grid.finding == Finding.UNRESOLVED
+            left, found, error = left[failed], found.take(failed), grid.diagnostics["error"][failed]
+        if len(left) and method in ("auto", "nuts"):
+            sampled = nuts(problems, left, found, key, chains, draws)
+            # If both have failed, a grid that came near is worth more than chains that did not mix.
+            enter(sampled, (sampled.finding == Finding.PASSED) | ~(error < 0.03))
+    return Posterior(Marginals(problems, tuple(answers), ledger, key), intake.size is not None)
+
+
+def announce(result: Posterior) -> None:
+    """Raise on one dataset's bad input, and warn once of any check that failed."""
+    flagged = ~np.atleast_1d(result.converged) | (result.marginals.ledger.conflict >= 0)
+    if not flagged.any():
+        return
+    if result.batched:
+        first = int(np.argmax(flagged))
+        text = (
+            f"{flagged.sum():,} of {len(result):,} posteriors need a look; see .status and "
+            f".message. The first is number {first}: {result.message[first]}"
+        )
+    elif result.status == Status.NOT_FINITE:
+        raise DataError(result.message)
+    else:
+        text = result.message if result.converged else f"{result.status.name}. {result.message}"
+    warnings.warn(text, EstimationWarning, stacklevel=3)

@@ -1,0 +1,339 @@
+"""The posterior as users see it."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxest.bayes.answer import STATUS_OF, Answer, generator
+from jaxest.bayes.conjugate import Conjugate, live_terms
+from jaxest.bayes.messages import describe
+from jaxest.bayes.nuts import Nuts
+from jaxest.bayes.onward import BatchOfPriors, Predictive, predictive, updated_prior
+from jaxest.bayes.summaries import Ledger, Marginals, kind_of
+from jaxest.core.errors import DataError, EstimationWarning, check_count
+from jaxest.core.keys import key_data
+from jaxest.core.layout import Layout
+from jaxest.core.tables import Page, Result, require, tidy
+from jaxest.estimate.solution import Status
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Quantity(Result):
+    """The posterior of a function of the model. In a batch, each result has a leading axis."""
+
+    marginals: Marginals
+    batched: bool
+
+    def _lead(self, x: Any) -> Any:
+        return x if self.batched else x[0]
+
+    def _shaped(self, flat: np.ndarray) -> Any:
+        """The last axis of `flat` as the function returns it."""
+        leaves, structure = jax.tree.flatten(self.marginals.form)
+        parts = np.split(flat, np.cumsum([leaf.size for leaf in leaves])[:-1], -1)
+        shaped = [
+            x.reshape(flat.shape[:-1] + s.shape)[()] for x, s in zip(parts, leaves, strict=True)
+        ]
+        return jax.tree.unflatten(structure, shaped)
+
+    def _names(self) -> Sequence[str]:
+        return [
+            (jax.tree_util.keystr(path, simple=True, separator=".") or "value")
+            + (str(list(index)) if index else "")
+            for path, leaf in jax.tree.flatten_with_path(self.marginals.form)[0]
+            for index in np.ndindex(leaf.shape)
+        ]
+
+    def _one(self, found: np.ndarray) -> Any:
+        return self._shaped(self._lead(found[:, 0]))
+
+    def _several(self, found: np.ndarray) -> Any:
+        """The middle axis of `found` becomes the last of each result."""
+        shaped = self._shaped(self._lead(found))
+        return jax.tree.map(lambda x: np.moveaxis(x, int(self.batched), -1), shaped)
+
+    @property
+    def mean(self) -> Any:
+        return self._one(self.marginals.moments)
+
+    @property
+    def sd(self) -> Any:
+        return self._one(self.marginals.moments[:, 1:])
+
+    def quantile(self, q: Any) -> Any:
+        """The quantiles at one probability, or on a last axis at several."""
+        return (self._several if np.ndim(q) else self._one)(self.marginals.quantiles(q))
+
+    def credible_interval(self, *, level: float = 0.95, kind: str = "equal-tailed") -> Any:
+        """Intervals with equal tails; or with `kind="hpd"` the shortest that hold this mass."""
+        return self._several(self.marginals.interval(level, kind))
+
+    def estimate(self, loss: Any = "mean", *, q: float | None = None) -> Any:
+        """The Bayes estimate of each element under a loss.
+
+        `loss` is "mean" (or "squared"), "median" (or "absolute"), "quantile" with `q`, "mode", or
+        an elementwise function `loss(value, estimate)`. The mode is the joint one of the
+        parameters on their natural scale, and a function of the model is evaluated there.
+        """
+        kind, q = kind_of(loss, q)
+        if kind != "mode":
+            return self._one(self.marginals.estimate(kind, q, loss))
+        found, exists = self.marginals.mode()
+        if not exists.all():
+            text = "The posterior density has no regular maximum; jx.mle(..., prior=) says why."
+            warnings.warn(text, EstimationWarning, stacklevel=2)
+        return self._one(found)
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    @functools.cached_property
+    def _table(self) -> dict[str, np.ndarray]:
+        found = np.hstack([self.marginals.moments, self.marginals.quantiles([0.5, 0.025, 0.975])])
+        names = ("mean", "sd", "median", "lower", "upper")
+        return {name: self._lead(x) for name, x in zip(names, found.swapaxes(0, 1), strict=True)}
+
+    def _columns(self) -> Mapping[str, Sequence[Any]]:
+        return tidy(self._names(), **self._table)
+
+    def _shown(self) -> dict[str, Any]:
+        rename = {"lower": "95% lower", "upper": "95% upper"}
+        return {rename.get(name, name): x for name, x in self._columns().items()}
+
+    def _page(self) -> Page:
+        return Page("Posterior of a function of the model", self._shown())
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Posterior(Quantity):
+    """The posterior of a model's parameters, by name. In a batch, each has a leading axis."""
+
+    @property
+    def layout(self) -> Layout:
+        return self.marginals.problems.groups[0].layout
+
+    @property
+    def _ledger(self) -> Ledger:
+        return self.marginals.ledger
+
+    def _shaped(self, flat: np.ndarray) -> Any:
+        return self.layout.unravel(flat)
+
+    def _names(self) -> Sequence[str]:
+        return self.layout.names
+
+    def derive(self, fn: Callable[[Any], Any] | str) -> Quantity:
+        """The posterior of `fn(model)`, or of the parameter or element with this name."""
+        if not callable(fn):
+            fn = _Element(self.layout, fn)
+        return Quantity(dataclasses.replace(self.marginals, fn=fn), self.batched)
+
+    def estimate(self, loss: Any = "mean", fn: Any = None, *, q: float | None = None) -> Any:
+        """As `Quantity.estimate`; of `fn(model)` if that is given."""
+        if q is None and isinstance(fn, float):
+            fn, q = None, fn
+        return Quantity.estimate(self if fn is None else self.derive(fn), loss, q=q)
+
+    def credible_interval(
+        self, fn: Any = None, *, level: float = 0.95, kind: str = "equal-tailed"
+    ) -> Any:
+        """As `Quantity.credible_interval`; of `fn(model)` if that is given."""
+        if isinstance(fn, float):
+            raise TypeError(f"level is keyword-only: credible_interval(level={fn}).")
+        quantity = self if fn is None else self.derive(fn)
+        return Quantity.credible_interval(quantity, level=level, kind=kind)
+
+    @property
+    def log_evidence(self) -> Any:
+        """The log of the marginal likelihood."""
+        return self._lead(self._ledger.log_evidence)
+
+    @property
+    def prior_weight(self) -> dict[str, Any]:
+        """The prior mean's weight in the posterior mean. Only a conjugate pair has one."""
+
+        def weight(answer: Answer, rows: np.ndarray) -> Any:
+            return answer.update.weight[rows, None] if isinstance(answer, Conjugate) else np.nan
+
+        return self._one(self.marginals.each(1, weight))
+
+    @property
+    def methods(self) -> np.ndarray:
+        """The method that served each dataset."""
+        names = [answer.method for answer in self.marginals.answers]
+        return np.array([*names, "none"])[self._ledger.answer]
+
+    @property
+    def method(self) -> str:
+        """'conjugate', 'quadrature', 'nuts' or 'laplace'; joined by '+' if a batch has several."""
+        used = [answer.method for answer in self.marginals.answers]
+        served = [name for name in dict.fromkeys(used) if name in self.methods]
+        return "+".join(served or used[-1:]) or "none"
+
+    @property
+    def status(self) -> Any:
+        """`Status.MAXIMUM` where every check has passed. An integer array in a batch."""
+        status = STATUS_OF[self._ledger.finding]
+        return status if self.batched else Status(int(status[0]))
+
+    @property
+    def converged(self) -> Any:
+        return self.status == Status.MAXIMUM
+
+    @functools.cached_property
+    def _flat_diagnostics(self) -> dict[str, np.ndarray]:
+        found: dict[str, np.ndarray] = {}
+        for number, answer in enumerate(self.marginals.answers):
+            own = self._ledger.answer == number
+            for name, x in answer.diagnostics.items() if own.any() else ():
+                blank = np.full((len(own), *x.shape[1:]), np.nan if x.dtype.kind == "f" else 0)
+                found.setdefault(name, blank)[own] = x[self._ledger.row[own]]
+        return found
+
+    @property
+    def diagnostics(self) -> dict[str, Any]:
+        """The figures of the method's own checks. `rhat` and `ess` are dicts by name."""
+        shaped = lambda x: self._shaped(self._lead(x)) if x.ndim > 1 else self._lead(x)
+        return {name: shaped(x) for name, x in self._flat_diagnostics.items()}
+
+    @property
+    def message(self) -> Any:
+        """The checks and the verdict in words. In a batch, a sequence of them."""
+        if self.batched:
+            return _Messages(self)
+        entry = Ledger(*(x[0] for x in self._ledger))
+        problem = self.marginals.problems.member(entry.member).groups[0]
+        diagnostics = {name: x[0] for name, x in self._flat_diagnostics.items()}
+        return describe(problem, entry, self.method, diagnostics)
+
+    def _source(self, purpose: str) -> tuple[Answer, np.ndarray]:
+        """One dataset's answer, and its row there."""
+        if self.batched:
+            raise ValueError(f"{purpose} is for one dataset: index the batch, as in posterior[0].")
+        if self._ledger.answer[0] < 0:
+            raise DataError(f"There is no posterior. {self.message}")
+        return self.marginals.answers[self._ledger.answer[0]], self._ledger.row
+
+    def as_prior(self) -> dict[Any, Any]:
+        """The posterior as the prior for more data: in the prior's family if that is conjugate."""
+        answers, ledger = self.marginals.answers, self._ledger
+        if answers and isinstance(answers[0], Conjugate) and (ledger.answer == 0).all():
+            (term,) = live_terms(self.marginals.problems.groups[0])
+            family = jax.tree.map(jax.device_put, answers[0].family(self._lead(ledger.row)))
+            return (BatchOfPriors if self.batched else dict)({term.key: family})
+        answer, rows = self._source("A prior from a posterior that is not conjugate")
+        return updated_prior(answer, int(rows[0]))
+
+    @property
+    def predictive(self) -> Predictive:
+        """The distribution of a new row, as a model with `log_prob` and `sample`."""
+        answer, rows = self._source("The predictive distribution")
+        with np.errstate(all="ignore"):
+            return predictive(answer, rows)
+
+    def sample(self, key: Any = None, n: int = 4000) -> dict[str, Any]:
+        """Draws by name, with the draws on the first axis after that of a batch."""
+        check_count("n", n)
+        rng = generator(key_data(key), 5)
+
+        def resample(atoms: Any) -> np.ndarray:
+            picks = [rng.choice(len(weights), n, p=weights) for weights in atoms.weights]
+            return np.take_along_axis(atoms.values, np.array(picks)[..., None], 1)
+
+        draws = self.marginals.each(n, functools.partial(self.marginals.from_atoms, resample))
+        return self._shaped(self._lead(draws))
+
+    def to_arviz(self) -> Any:
+        """An ArviZ data tree: the chains of NUTS, or else four chains of independent draws."""
+        arviz = require("arviz_base", "arviz")
+        answer, rows = self._source("The export to ArviZ")
+        if isinstance(answer, Nuts):
+            groups = {
+                "posterior": self._shaped(answer.draws[rows[0]]),
+                "sample_stats": {"diverging": answer.diverging[rows[0]]},
+            }
+        else:
+            chains = lambda x: x.reshape(4, -1, *x.shape[1:])
+            groups = {"posterior": {name: chains(x) for name, x in self.sample().items()}}
+        moving = [name for name, slot in self.layout.slots.items() if not slot.held.all()]
+        return arviz.from_dict(groups | {"posterior": {n: groups["posterior"][n] for n in moving}})
+
+    def __len__(self) -> int:
+        if not self.batched:
+            raise TypeError("This is a single posterior. Only a batch has a length and members.")
+        return len(self._ledger.row)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: int) -> "Posterior":
+        ledger = Ledger(*(x[[range(len(self))[int(index)]]] for x in self._ledger))
+        return Posterior(dataclasses.replace(self.marginals, ledger=ledger), False)
+
+    def __iter__(self) -> Iterator["Posterior"]:
+        return (self[index] for index in range(len(self)))
+
+    def status_counts(self) -> dict[str, int]:
+        """How many posteriors have each status."""
+        counts = np.bincount(np.ravel(self.status), minlength=len(Status))
+        return {status.name: int(counts[status]) for status in reversed(Status) if counts[status]}
+
+    def _columns(self) -> Mapping[str, Sequence[Any]]:
+        extra = {
+            k: self._lead(x) for k, x in self._flat_diagnostics.items() if k in ("rhat", "ess")
+        }
+        if "conjugate" in self.method:
+            extra["prior_weight"] = self.layout.ravel(self.prior_weight, np.shape(self.status))
+        if self.batched:
+            extra["method"] = self.methods[:, None]
+            extra["status"] = np.array([status.name for status in Status])[self.status, None]
+        return tidy(self._names(), **self._table, **extra)
+
+    def _page(self) -> Page:
+        how = {"conjugate": "a conjugate update", "nuts": "NUTS", "laplace": "Laplace's method"}
+        title = f"Posterior of {self.layout.title} by {how.get(self.method, self.method)}"
+        if not self.batched:
+            verdict = self.message if self.converged else f"{self.status.name}. {self.message}"
+            return Page(title, self._shown(), [f"Log evidence {self.log_evidence:.8g}.", verdict])
+        notes = [", ".join(f"{n:,} {name}" for name, n in self.status_counts().items()) + "."]
+        mean, sd = self._ledger.mean[self.converged], self._ledger.sd[self.converged]
+        table = {}
+        if len(mean):
+            table = tidy(self._names(), mean=mean.mean(0), spread=mean.std(0), sd=np.median(sd, 0))
+            notes.append(
+                "Over the datasets that passed their checks: the mean and the spread of the "
+                "posterior means, and the median posterior standard deviation."
+            )
+        return Page(f"{title}, {len(self):,} datasets", table, notes)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Element:
+    """A named part of the model as a function. Equal ones share their compiled code."""
+
+    layout: Layout
+    name: str
+
+    def __post_init__(self) -> None:
+        self.layout.locate(self.name)
+
+    def __call__(self, model: Any) -> Any:
+        return self.layout.flatten(model)[self.layout.locate(self.name)]
+
+
+class _Messages(Sequence[str]):
+    def __init__(self, posterior: Posterior) -> None:
+        self._posterior = posterior
+
+    def __len__(self) -> int:
+        return len(self._posterior)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[k] for k in range(len(self))[index]]
+        return self._posterior[index].message

@@ -1,0 +1,165 @@
+"""The posterior density on an unconstrained scale, evaluated at many points of many datasets."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxest.core import constraints
+from jaxest.core.layout import Layout
+from jaxest.core.problem import Problem
+from jaxest.runtime.batch import Batch
+from jaxest.runtime.lanes import Load
+
+POINTS = 64  # evaluated together, so that one compiled kernel serves any number
+_TRIANGULAR = (
+    constraints.Simplex,
+    constraints.Ordered,
+    constraints.PositiveDefinite,
+    constraints.Correlation,
+)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A problem, with the load of a kernel that is not a fit."""
+
+    problem: Problem
+    lanes: int = dataclasses.field(metadata={"static": True})
+    passes: int = dataclasses.field(metadata={"static": True})
+
+    def load(self) -> Load:
+        return Load(self.problem.load().work * self.passes, self.lanes)
+
+
+def tasks(problems: Batch[Problem], lanes: int, passes: int) -> Batch[Task]:
+    groups = tuple(Task(problem, lanes, passes) for problem in problems.groups)
+    return Batch(groups, problems.ranks, problems.places)
+
+
+def log_jacobian(problem: Problem, free: Array) -> Array:
+    """The log volume of the free natural coordinates per unit of `free`."""
+    total, start = jnp.zeros(()), 0
+    for name, slot in problem.layout.slots.items():
+        own = free[start : (start := start + len(slot.logarithmic))]
+        if not len(own) or slot.constraint == constraints.real:
+            continue
+        held = problem.layout.unravel(problem.values)[name]
+        natural = lambda u, s=slot, held=held: jnp.ravel(s.constrain(u, held))[
+            s.independent.ravel()
+        ]
+        if slot.constraint == constraints.positive:
+            total += jnp.sum(own)
+        elif slot.constraint.elementwise:
+            total += jnp.sum(jnp.log(jnp.abs(jax.jvp(natural, (own,), (jnp.ones_like(own),))[1])))
+        elif isinstance(slot.constraint, _TRIANGULAR):
+            total += jnp.sum(jnp.log(jnp.abs(jax.jacfwd(natural)(own).diagonal())))
+        else:
+            total += jnp.linalg.slogdet(jax.jacfwd(natural)(own))[1]
+    return total
+
+
+def unbox(point: Any, box: Any, xp: Any = jnp) -> tuple[Any, Any]:
+    """The free coordinates that `point` stands for, and the log Jacobian.
+
+    `box[..., 0]` and `box[..., 1]` are walls beyond which the posterior is zero, or infinite.
+    The map puts them at infinity, where they no longer spoil the smoothness of the density.
+    """
+    below, above = xp.isfinite(box[..., 0]), xp.isfinite(box[..., 1])
+    lower, upper = xp.where(below, box[..., 0], 0), xp.where(above, box[..., 1], 0)
+    both, walled = below & above, below | above
+    inner = xp.where(walled, point, 0)
+    from_lower = xp.where(both, inner > 0, False) ^ below  # the nearer wall keeps more digits
+    inward = xp.where(from_lower, inner, -inner)
+    squeeze = xp.where(both, xp.log1p(xp.exp(xp.where(both, inward, 0))), 0)
+    log_gap = inward - squeeze + xp.log(xp.where(both, upper - lower, 1))
+    free = xp.where(from_lower, lower + xp.exp(log_gap), upper - xp.exp(log_gap))
+    return xp.where(walled, free, point), xp.sum(log_gap - squeeze, -1)
+
+
+def log_rest(problem: Problem, point: Array, box: Array | None) -> tuple[Array, Array]:
+    """The free coordinates, and the log Jacobian of the whole map from `point` to the values."""
+    free, stretch = (point, 0.0) if box is None else unbox(point, box)
+    return free, stretch + log_jacobian(problem, free)
+
+
+class Evaluation(NamedTuple):
+    """For each dataset and point: the log posterior, its likelihood part, and the flat values."""
+
+    height: np.ndarray
+    loglik: np.ndarray
+    values: np.ndarray
+
+
+def _evaluate(task: Task, points: Array, _: None) -> tuple[Array, ...]:
+    problem = task.problem
+
+    def one(free: Array) -> tuple[Array, ...]:
+        params = problem.params(free)
+        loglik = problem.loglik(params)
+        height = loglik + problem.penalty(params) + log_jacobian(problem, free)
+        return jnp.where(height < jnp.inf, height, -jnp.inf), loglik, problem.layout.ravel(params)
+
+    return jax.vmap(one)(points)
+
+
+def _in_chunks(
+    problems: Batch[Problem], kernel: Any, members: np.ndarray, points: np.ndarray
+) -> Any:
+    """`kernel` on `points[i]`, of any length, for the dataset `members[i]`."""
+    count, length, size = points.shape
+    chunks = max(-(-length // POINTS), 2 if count == 1 else 1)  # a lone item would compile again
+    if length != chunks * POINTS:
+        points = points[:, np.minimum(np.arange(chunks * POINTS), length - 1)]
+    each = points.reshape(-1, POINTS, size)
+    found = tasks(problems, 1, POINTS // 16).map(kernel, np.repeat(members, chunks), each)
+    return jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[2:])[:, :length], found)
+
+
+def evaluate(
+    problems: Batch[Problem], members: np.ndarray, points: np.ndarray, box: np.ndarray
+) -> Evaluation:
+    """The posterior at `points`, of shape (members, any, coordinates), inside each one's box."""
+    if not np.isfinite(box).any():
+        return Evaluation(*_in_chunks(problems, _evaluate, members, points))
+    free, stretch = unbox(points, box[:, None], np)
+    height, loglik, values = _in_chunks(problems, _evaluate, members, free)
+    return Evaluation(np.where(np.isfinite(height), height + stretch, -np.inf), loglik, values)
+
+
+@functools.lru_cache(maxsize=64)
+def _applied(fn: Callable[[Any], Any]) -> Any:
+    def applied(task: Task, values: Array, _: None) -> Array:
+        problem = task.problem
+        found = jax.vmap(lambda flat: fn(problem.model(problem.layout.unravel(flat))))(values)
+        return jnp.hstack([x.reshape(POINTS, -1).astype(float) for x in jax.tree.leaves(found)])
+
+    return applied
+
+
+def apply(
+    problems: Batch[Problem], members: np.ndarray, values: np.ndarray, fn: Callable[[Any], Any]
+) -> np.ndarray:
+    """The elements of `fn(model)` at each of `values`, of shape (members, any, elements)."""
+    return _in_chunks(problems, _applied(fn), members, values)
+
+
+def float_range(layout: Layout, box: np.ndarray) -> np.ndarray:
+    """How far each coordinate can go before floats fail it, in the shape of `box`."""
+    info = np.finfo(jax.dtypes.canonicalize_dtype(float))
+    far, near = 0.42 * np.log(info.max), -0.92 * np.log(info.eps)
+    lower, upper = (limit[layout.independent] for limit in layout.bounds)
+    # Only zero can be approached without end: next to any other limit the digits run out.
+    depth = lambda limit: np.where(np.isfinite(limit) & (limit != 0), near, far)
+    plain = np.where(
+        layout.logarithmic[:, None], np.stack([depth(lower), depth(upper)], -1), np.inf
+    )
+    walls = np.isfinite(box)
+    boxed = np.where(walls, far, np.log(np.minimum(plain, np.exp(far))))
+    return np.where(walls.any(-1, keepdims=True), boxed, plain) * np.array([-1, 1])
