@@ -1,1 +1,2 @@
-"""Public names."""
+from jaxest.models.regression import Regression
+from jaxest.models.regression_links import Link

@@ -1,0 +1,106 @@
+"""Formulas, through formulaic: learn an encoding once, and apply it to any data."""
+
+import dataclasses
+import pickle
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+from jaxest.core.errors import DataError, listing
+from jaxest.core.tables import require
+from jaxest.runtime.tracing import is_tracer
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoding:
+    """How a formula turns columns into a matrix. Equal encodings share compiled code."""
+
+    labels: tuple[str, ...]
+    state: bytes = dataclasses.field(repr=False)  # the levels, centres and knots that it learned
+    spec: Any = dataclasses.field(repr=False, compare=False)
+
+
+def encode(
+    formula: str, table: Mapping[str, Any], known: Encoding | None = None
+) -> tuple[Encoding, np.ndarray]:
+    """The encoding, learned unless it is `known`, and the matrix, with NaN in incomplete rows."""
+    frame, shape = _frame(formula, table)
+    if known is None:
+        matrix = _matrix(formula, formula, frame)
+        complete = _complete(matrix.model_spec, frame)
+        categories = frame.select_dtypes("category").columns
+        if len(complete) < len(frame) or len(categories):
+            # Neither incomplete rows nor unused levels may shape the encoding.
+            for name in categories:
+                complete[name] = complete[name].cat.remove_unused_categories()
+            matrix = _matrix(formula, formula, complete)
+        spec = matrix.model_spec
+        levels = {key: state.get("categories") for key, (_, state) in spec.encoder_state.items()}
+        state = pickle.dumps((sorted(spec.transform_state.items()), repr(sorted(levels.items()))))
+        known = Encoding(tuple(map(str, spec.column_names)), state, spec)
+    else:
+        matrix = _matrix(formula, known.spec, _complete(known.spec, frame))
+    values = np.full((len(frame), len(known.labels)), np.nan)
+    values[matrix.index] = matrix.to_numpy(float)
+    return known, values.reshape(*shape, -1)
+
+
+def _frame(formula: str, table: Mapping[str, Any]) -> tuple[Any, tuple[int, ...]]:
+    """The columns that the formula may read, with any batch axis folded into the rows."""
+    pandas = require("pandas", "frames")
+    everything = re.search(r"(^|[\s+(])\.($|[\s+\-)])", formula)
+    table = {name: x for name, x in table.items() if not isinstance(x, Mapping)}
+    named = lambda name: re.search(rf"(?<!\w){re.escape(str(name))}(?!\w)", formula)
+    columns = {name: x for name, x in table.items() if everything or named(name)}
+    if any(map(is_tracer, columns.values())):
+        raise DataError(
+            "A formula cannot encode traced data. Call model, data = model.prepare_data(data) "
+            "outside the trace, and pass the numeric columns in."
+        )
+    shapes = {np.shape(x) or (len(x),) for x in (columns or table).values() if hasattr(x, "__len__")}
+    if columns and len(shapes) > 1:
+        raise DataError(f"The columns in {formula!r} have unequal shapes: {listing([*shapes])}.")
+    shape = min(shapes, key=len, default=(1,))
+    flat = {name: _flat(pandas, x) for name, x in columns.items()}
+    return pandas.DataFrame(flat, index=pandas.RangeIndex(np.prod(shape))), shape
+
+
+def _flat(pandas: Any, column: Any) -> Any:
+    if isinstance(getattr(column, "dtype", None), pandas.CategoricalDtype):
+        return pandas.Categorical(column)
+    if nw.dependencies.is_into_series(column):
+        series = nw.from_native(column, series_only=True)
+        column = series.to_numpy()
+        if series.dtype == nw.Enum:
+            return pandas.Categorical(column, series.dtype.categories)
+    if np.ma.is_masked(column):
+        column = column.astype(float).filled(np.nan)
+    column = np.ravel(column)
+    return column.astype(np.int64) if column.dtype.kind in "iu" else column  # x**2 may overflow
+
+
+def _complete(spec: Any, frame: Any) -> Any:
+    variables = spec.variables_by_source.get("data", ())
+    names = {str(v) if v in frame else v.root for v in variables}
+    return frame[frame[[name for name in frame if name in names]].notna().all(axis=1)].copy()
+
+
+def _matrix(formula: str, spec: Any, frame: Any) -> Any:
+    formulaic = require("formulaic", "frames")
+    errors = formulaic.errors
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("error", errors.DataMismatchWarning)
+        try:
+            return formulaic.model_matrix(spec, frame, context={})
+        except errors.DataMismatchWarning as warning:
+            levels = re.search(r"\{.*\}", str(warning))
+            raise DataError(
+                f"The formula {formula!r} meets levels that the data it first encoded did not "
+                f"have: {levels[0] if levels else warning}."
+            ) from None
+        except errors.FormulaicError as error:
+            raise DataError(f"The formula {formula!r} does not fit the data. {error}") from error

@@ -1,0 +1,319 @@
+"""Any parameters of any family, linked to covariates."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxest.core.constraints import real
+from jaxest.core.errors import DataError, ModelError, listing
+from jaxest.core.layout import fields_of, params_of
+from jaxest.core.model import inner, param
+from jaxest.models.formula import encode
+from jaxest.models.regression_links import LINKS, Link, choose_link
+from jaxest.models.regression_predictor import Predictor, solve_normal_equations
+from jaxest.models.wrapper import Wrapper, as_table, check_family, given, per_row, start
+from jaxest.runtime.tracing import namespace
+
+_MAIN = ("loc", "mean", "rate", "p", "probs", "scale")  # what a formula explains by default
+_LINKED = "linked"  # stands in the family for a parameter, so that it is not estimated
+
+
+class Regression(Wrapper):
+    """A family whose parameters depend on covariates: `Regression(Poisson(), "y", rate="x")`.
+
+    The coefficients take the name of their parameter, and the other parameters keep theirs.
+
+    Args:
+        family: Any model of one row, such as `Bernoulli()` or `Censored(Weibull())`.
+        response: The response's column, "y" by default. Or a formula, "y ~ x + C(group)", for
+            the first of loc, mean, rate, p, probs and scale that the family has.
+        link: "identity", "log", "logit", "probit", "cloglog", "inverse" or a `Link`. By default
+            it follows from the parameter's constraint.
+        offset: A column to add to the linear predictor.
+        exposure: A column whose logarithm to add.
+        intercept: Whether to add one. By default plain columns get one, and a matrix does not.
+        coef: The coefficients, to simulate from or to start at.
+        **covariates: For a parameter, a column, a matrix column, a list of columns or a formula
+            "~ x + z". For a constant of the family, such as a binomial's `n`, its column.
+
+    `link`, `offset`, `exposure`, `intercept` and `coef` may be dicts by parameter.
+    """
+
+    coef: dict[str, Any] = eqx.field(metadata={**param().metadata, **inner().metadata})
+    predictors: tuple[Predictor, ...] = eqx.field(static=True)
+    constants: tuple[tuple[str, str], ...] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        family: Any,
+        response: str | Sequence[str] | None = None,
+        *,
+        formula: str | None = None,
+        link: str | Link | Mapping[str, str | Link] | None = None,
+        offset: str | Mapping[str, str] | None = None,
+        exposure: str | Mapping[str, str] | None = None,
+        intercept: bool | Mapping[str, bool] | None = None,
+        coef: Any = None,
+        **covariates: str | Sequence[str],
+    ) -> None:
+        check_family(family, "Regression")
+        if isinstance(response, str) and "~" in response:
+            formula, response = response, None
+        fields = {field.name: (field, leaf) for field, leaf in fields_of(family)}
+        parameters = list(params_of(family))
+        if formula is not None:
+            main = _main(parameters, "The formula")
+            if main in covariates:
+                raise ModelError(f"Both the formula and {main}= give covariates for {main}.")
+            covariates = {main: formula if "~" in formula else f"~ {formula}", **covariates}
+        for name, columns in covariates.items():
+            _check_columns(name, columns, fields, parameters)
+        linked = [name for name in covariates if name in parameters]
+        if not linked:
+            raise ModelError(
+                f"Link at least one of {listing(parameters)} to covariates: name='column', "
+                "a list of columns, or a formula."
+            )
+        links, offsets, exposures, coefs = (
+            _by_parameter(value, linked, option)
+            for value, option in ((link, "link"), (offset, "offset"), (exposure, "exposure"),
+                                  (coef, "coef"))
+        )  # fmt: skip
+        if not isinstance(intercept, Mapping):
+            intercept = dict.fromkeys(linked, intercept)  # type: ignore[arg-type]
+        intercepts = _by_parameter(intercept, linked, "intercept")
+
+        predictors = []
+        for name in linked:
+            (field, leaf), columns = fields[name], covariates[name]
+            if not isinstance(columns, str):
+                columns = tuple(columns)
+            elif "~" in columns:
+                left, right = (side.strip() for side in columns.split("~", 1))
+                response = response or left.strip("`") or None
+                columns = f"~ {right}" + " - 1" * (intercepts.get(name) is False)
+            predictors.append(
+                Predictor(
+                    name, field.constraint, field.shape if leaf is None else np.shape(leaf),
+                    choose_link(links.get(name), field.constraint), columns,
+                    intercepts.get(name), offsets.get(name), exposures.get(name),
+                )
+            )  # fmt: skip
+        self.family = _with_fields(family, dict.fromkeys(linked, _LINKED))
+        self.response = tuple(response) if isinstance(response, list) else response
+        self.predictors = tuple(predictors)
+        self.constants = tuple((n, str(c)) for n, c in covariates.items() if n not in linked)
+        as_array = lambda x: None if x is None else jnp.asarray(namespace().asarray(x, float))
+        self.coef = {name: as_array(coefs.get(name)) for name in linked}
+
+    @property
+    def accepts_missing(self) -> bool:  # type: ignore[override]
+        return self.family.accepts_missing
+
+    def defines(self, method: str) -> bool:
+        return method != "canonical" and super().defines(method)
+
+    def linear_predictors(self, row: Any) -> dict[str, Array]:
+        """Each linked parameter at this row, on the scale of its link."""
+        return {p.name: p.linear(self.coef[p.name], row) for p in self.predictors}
+
+    def _values(self, linear: Mapping[str, Array]) -> dict[str, Array]:
+        return {p.name: p.link.inverse(linear[p.name]) for p in self.predictors}
+
+    def _family_at(self, values: Mapping[str, Any], row: Any) -> Any:
+        constants = {name: per_row(column, row) for name, column in self.constants}
+        return _with_fields(self.family, {**values, **constants})
+
+    def given(self, row: Any) -> Any:
+        return given(self._family_at(self._values(self.linear_predictors(row)), row), row)
+
+    def log_prob(self, row: Any) -> Array:
+        return self._log_prob_of(self.read(row), row)
+
+    def _log_prob_of(self, response: Any, row: Any) -> Array:
+        linear = self.linear_predictors(row)
+        values = self._values(linear)
+        family, first = given(self._family_at(values, row), row), self.predictors[0]
+        # A probability that has rounded to one no longer tells how likely a failure is.
+        if first.name == "p" and first.link.logit and hasattr(family, "log_prob_at_logit"):
+            density = family.log_prob_at_logit(first.link.logit(linear["p"]), response)
+        elif (first.name, first.link) == ("rate", LINKS["log"]) and hasattr(
+            family, "log_prob_at_log"
+        ):
+            density = family.log_prob_at_log(linear["rate"], response)
+        else:
+            density = family.log_prob(response)
+        for predictor in self.predictors:
+            if (inside := predictor.admits(values[predictor.name])) is not True:
+                density = jnp.where(inside, density, -jnp.inf)
+        return density
+
+    def in_support(self, row: Any) -> Array:
+        valid = jnp.all(self.given(row).in_support(self.read(row)))
+        for predictor in self.predictors:
+            if predictor.exposure:
+                valid &= row[predictor.exposure] >= 0
+            if self.accepts_missing:  # a missing response, but never a missing covariate
+                valid &= ~jnp.isnan(predictor.covariates(row) + predictor.shift(row)).any()
+        return valid
+
+    def describe_support(self) -> str | None:
+        needs = self.family.describe_support()
+        if needs and isinstance(self.response, str):
+            needs += f", in column {self.response!r}"
+        if any(predictor.exposure for predictor in self.predictors):
+            needs = f"{needs or 'valid'}, with an exposure that is not negative"
+        return needs
+
+    def sample(self, key: Array, row: Any = None) -> Any:
+        family = self.given(row)
+        if isinstance(family, Wrapper):
+            return self.write(family._sample(key), row)
+        whole = self.response is None and "trials" in row or isinstance(self.response, tuple)
+        return self.write(family.sample(key, self.read(row) if whole else row), row)
+
+    def expected_value(self, row: Any = None) -> Array:
+        return self.given(row).expected_value(row)
+
+    def element_labels(self) -> Mapping[str, Sequence[str]]:
+        labels = {p.name: p.labels for p in self.predictors}
+        return {name: x for name, x in {**self.family.element_labels(), **labels}.items() if x}
+
+    def prepare_data(self, data: Any, name: Any = None) -> tuple[Self, Any]:
+        name, table = name or self.response, as_table(data)
+        if not isinstance(table, Mapping):
+            raise DataError(
+                "A regression finds its columns by name, so its data are a dict or a data frame: "
+                "{'y': response, 'x': covariates}."
+            )
+        table = _with_computed_response(table, name)
+        scalar = self.discrete or self.family.defines("log_cdf")
+        response = table.get(name or "y")
+        rows = np.shape(response) if scalar and not isinstance(response, Mapping) else None
+        predictors = []
+        for predictor in self.predictors:
+            predictor, table = predictor.prepare(table, name, rows)
+            predictors.append(predictor)
+        model, base = self, self.family
+        while isinstance(base, Wrapper) and type(base).prepare_data is Wrapper.prepare_data:
+            base = base.family
+        if base.defines("prepare_data"):
+            unset = self.replace(family=_with_fields(self.family, dict.fromkeys(self.coef)))
+            model, table = Wrapper.prepare_data(unset, table, name)
+            found = params_of(model.family)  # such as a probability for each category
+            predictors = [
+                p if found.get(p.name) is None else dataclasses.replace(p, shape=found[p.name].shape)
+                for p in predictors
+            ]
+            model = model.replace(family=_with_fields(model.family, dict.fromkeys(self.coef, _LINKED)))
+        return model.replace(predictors=tuple(predictors)), table
+
+    def _start(self, responses: Any, data: Any, key: Array) -> Self:
+        """The family's own start for every row; or least squares for a location, if better."""
+        designs = {p.name: jax.vmap(p.covariates)(data) for p in self.predictors}
+        points = responses.point() if hasattr(responses, "point") else responses
+        flat = self._flat_start(responses, data, designs, key)
+        location = next((p for p in self.predictors if p.constraint == real), None)
+        if not (
+            location is not None
+            and location.link == LINKS["identity"]
+            and flat.coef[location.name].ndim == 1
+            and getattr(points, "ndim", 0) == 1
+        ):
+            return flat
+        x = designs[location.name]
+        target = points - jax.vmap(lambda row: location.shift(row) + 0.0)(data)
+        slopes = solve_normal_equations(x.T @ x, x.T @ target)
+        centred = self.replace(
+            predictors=tuple(
+                dataclasses.replace(p, offset=None) if p is location else p for p in self.predictors
+            )
+        )._flat_start(target - x @ slopes, data, designs, key)
+        sloped = centred.replace(
+            predictors=self.predictors,
+            coef=centred.coef | {location.name: centred.coef[location.name] + slopes},
+        )
+        if any(value is None for value in params_of(flat).values()):
+            return flat
+        height = lambda model: jnp.sum(jax.vmap(model._log_prob_of)(points, data))
+        better = height(sloped) > jnp.nan_to_num(height(flat), nan=-jnp.inf)
+        pick = lambda a, b: jnp.where(better, a, b) if eqx.is_array(a) else a
+        return jax.tree.map(pick, sloped, flat)
+
+    def _flat_start(self, responses: Any, data: Any, designs: Any, key: Array) -> Self:
+        family = start(self._family_at(dict.fromkeys(self.coef), data), responses, data, key)
+        found, coef = {field.name: leaf for field, leaf in fields_of(family)}, {}
+        for p in self.predictors:
+            value, x = found[p.name], designs[p.name]
+            if value is None:
+                count = int(p.constraint.independent(p.shape).sum())
+                value = p.constraint.constrain(jnp.zeros(count), p.shape)
+            level = p.link.link(jnp.asarray(value, float))
+            if p.offset or p.exposure:
+                shift = jax.vmap(p.shift)(data)
+                in_logs = jax.nn.logsumexp(shift) - np.log(len(x))
+                level -= in_logs if p.link == LINKS["log"] else jnp.mean(shift)
+            if p.labels[:1] == ("Intercept",):
+                one = np.eye(x.shape[1])[0]
+            else:
+                one = solve_normal_equations(x.T @ x, jnp.sum(x, 0))
+            coef[p.name] = jnp.where(jnp.isfinite(level), level, 0)[..., None] * one
+        before = {field.name: leaf for field, leaf in fields_of(self.family)}
+        restored = {name: before[name] for name in (*coef, *dict(self.constants))}
+        return self.replace(family=_with_fields(family, restored), coef=coef)
+
+
+def _with_fields(model: Any, values: Mapping[str, Any]) -> Any:
+    """The model with these leaves replaced, whether or not they are parameters now."""
+    leaves = [values.get(field.name, leaf) for field, leaf in fields_of(model)]
+    return jax.tree.unflatten(jax.tree.structure(model, is_leaf=lambda x: x is None), leaves)
+
+
+def _main(names: Sequence[str], subject: str) -> str:
+    main = names[0] if len(names) == 1 else next((n for n in _MAIN if n in names), None)
+    if main is None:
+        raise ModelError(f"{subject} could be meant for any of {listing(names)}. Name one.")
+    return main
+
+
+def _by_parameter(value: Any, linked: Sequence[str], option: str) -> Mapping[str, Any]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        value = {_main(linked, f"{option}=, unless it is a dict,"): value}
+    for name, entry in value.items():
+        if name not in linked:
+            raise ModelError(f"{option} names {name!r}, but only {listing(linked)} have covariates.")
+        if option in ("offset", "exposure") and not isinstance(entry, str):
+            raise ModelError(f"{option} takes the name of a column. Put its values in the data.")
+    return value
+
+
+def _check_columns(name: str, columns: Any, fields: Mapping, parameters: Sequence[str]) -> None:
+    if name not in fields:
+        raise ModelError(f"The family has no parameter {name!r}. It has {listing(parameters)}.")
+    names = columns if np.iterable(columns) and not isinstance(columns, str) else [columns]
+    if not all(isinstance(column, str) for column in names) or (
+        name not in parameters and not isinstance(columns, str)
+    ):
+        raise ModelError(
+            f"{name}= takes names of columns. Put the values in the data: "
+            f"jx.mle(Regression(..., {name}='x'), {{'y': y, 'x': values}})."
+        )
+
+
+def _with_computed_response(table: Mapping[str, Any], name: Any) -> Mapping[str, Any]:
+    """The table with a column for a response such as 'log(y)', if it has what that needs."""
+    if not isinstance(name, str) or name in table or "(" not in name:
+        return table
+    try:
+        values = encode(f"{name} - 1", table)[1]
+    except DataError:  # new data to predict from have no response
+        return table
+    return {**table, name: values[..., 0] if values.shape[-1] == 1 else values}

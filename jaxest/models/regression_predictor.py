@@ -1,0 +1,121 @@
+"""One parameter's linear predictor: its columns, its offset and its link."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxest.core.constraints import Constraint
+from jaxest.core.errors import DataError, ModelError, listing
+from jaxest.models.formula import Encoding, encode
+from jaxest.models.wrapper import per_row
+from jaxest.solvers.linalg import cholesky_pair, dot
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictor:
+    """`columns` is one column's name, a tuple of names, or a formula that starts with '~'."""
+
+    name: str
+    constraint: Constraint
+    shape: tuple[int, ...]  # of the parameter, if the family's `start` does not tell
+    link: Any
+    columns: str | tuple[str, ...]
+    intercept: bool | None
+    offset: str | None
+    exposure: str | None
+    encoding: Encoding | None = None
+
+    @property
+    def is_formula(self) -> bool:
+        return isinstance(self.columns, str) and self.columns.startswith("~")
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The name of each coefficient, or none for a matrix."""
+        if isinstance(self.columns, tuple):
+            return ("Intercept",) * (self.intercept is not False) + self.columns
+        return self.encoding.labels if self.encoding else ()
+
+    def prepare(
+        self, table: Mapping[str, Any], response: str | None, rows: tuple[int, ...] | None
+    ) -> tuple["Predictor", Mapping[str, Any]]:
+        """Learn what the columns are. `rows` is the shape of a column of numbers, if known."""
+        columns, change = self.columns, dataclasses.replace
+        if isinstance(columns, tuple):
+            return self, table
+        if self.is_formula:
+            if self.encoding and columns in table:
+                return self, table
+            others = {k: x for k, x in table.items() if k != response and str(k)[:1] != "~"}
+            encoding, matrix = encode(columns[1:].strip(), others or table, self.encoding)
+            return change(self, encoding=encoding), {**table, columns: matrix}
+        if columns not in table:
+            raise DataError(
+                f"{self.name} is linked to {columns!r}, which is not a column of the data. They "
+                f"have {listing([repr(key) for key in table], 12)}. A formula starts with '~'."
+            )
+        shape = np.shape(table[columns])
+        if self.intercept is None and (len(shape) == 1 or shape == rows):
+            return change(self, columns=(columns,)), table
+        if self.intercept is None and shape[-1:] == (1,):  # a matrix, though it is read as flat
+            return change(self, intercept=False), table
+        return self, table
+
+    def covariates(self, row: Any) -> Array:
+        """The row of the design matrix."""
+        if isinstance(self.columns, tuple):
+            values = [per_row(name, row) for name in self.columns]
+            for name, value in zip(self.columns, values, strict=True):
+                if jnp.ndim(value):
+                    raise DataError(
+                        f"Each column in a list holds one number a row, but {name!r} holds "
+                        f"{jnp.size(value)}. Name a matrix alone: {self.name}={name!r}."
+                    )
+            return jnp.array([1.0] * (self.intercept is not False) + values, float)
+        if self.is_formula and not (isinstance(row, Mapping) and self.columns in row):
+            raise DataError(
+                f"The formula {self.columns!r} needs its data encoded: "
+                "model, data = model.prepare_data(data). Fits and jx.predict do this themselves."
+            )
+        x = jnp.asarray(per_row(self.columns, row), float)
+        add = self.intercept if self.intercept is not None else x.ndim == 0
+        return jnp.append(1.0, x) if add and not self.is_formula else jnp.ravel(x)
+
+    def shift(self, row: Any) -> Any:
+        """The part of the predictor that has no coefficient."""
+        shift = 0.0 if self.offset is None else per_row(self.offset, row)
+        return shift if self.exposure is None else shift + jnp.log(per_row(self.exposure, row))
+
+    def linear(self, coef: Array | None, row: Any) -> Array:
+        if coef is None:
+            raise ModelError(f"The coefficients of {self.name} are unset. Fit, or pass coef=.")
+        x = self.covariates(row)
+        if coef.shape[-1:] != x.shape:
+            names = f" ({listing(self.labels)})" if self.labels else ""
+            raise DataError(
+                f"{self.name} has {len(x)} covariates{names}, but its coefficients have shape "
+                f"{coef.shape}. Plain columns get an intercept first, and a matrix gets none."
+            )
+        return coef @ x + self.shift(row) if self.offset or self.exposure else coef @ x
+
+    def admits(self, value: Array) -> Any:
+        """Whether a value meets the constraint, which some links do not ensure."""
+        inside = True
+        if self.link.lower < self.constraint.lower:
+            inside = jnp.all(value >= self.constraint.lower)
+        if self.link.upper > self.constraint.upper:
+            inside = inside & jnp.all(value <= self.constraint.upper)
+        return inside
+
+
+def solve_normal_equations(gram: Array, moments: Array) -> Array:
+    """Least squares coefficients, whatever the units. A tiny ridge settles collinear columns."""
+    size = jnp.sqrt(gram.diagonal())
+    size = jnp.where(size > 0, size, 1)
+    ridge = 1e3 * jnp.finfo(gram.dtype).eps * np.eye(len(gram))
+    root = cholesky_pair(gram / jnp.outer(size, size) + ridge)[1] / size[:, None]
+    return dot(root, dot(root.T, moments))

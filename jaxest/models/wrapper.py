@@ -1,0 +1,184 @@
+"""What the models that wrap one family share: finding the response, and delegating the rest."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import narwhals as nw
+import numpy as np
+from jax import Array
+
+from jaxest.core.columns import is_frame
+from jaxest.core.errors import DataError, ModelError, listing
+from jaxest.core.model import Model, inner
+from jaxest.runtime.tracing import is_array
+
+_DELEGATED = ("sample", "expected_value", "canonical", "describe_collapse")
+
+
+class Wrapper(Model):
+    """A model that changes one family, which may itself be a wrapper.
+
+    `given` uses up a row's covariates and limits, and `read` finds its response. A subclass then
+    writes the underscored methods for a bare response, as a family would.
+    """
+
+    family: Any = inner()
+    response: Any = eqx.field(static=True)
+
+    applies_last: ClassVar[bool] = False  # whether other wrappers move inside this one
+
+    def __check_init__(self) -> None:
+        check_family(self.family, type(self).__name__)
+
+    @property
+    def discrete(self) -> bool | None:
+        """Whether the response is a whole number; None if the family does not say."""
+        return getattr(self.family, "discrete", None)
+
+    @property
+    def accepts_missing(self) -> bool:  # type: ignore[override]
+        return False
+
+    @property
+    def default_restarts(self) -> int:  # type: ignore[override]
+        return self.family.default_restarts
+
+    def defines(self, method: str) -> bool:
+        if method in ("log_cdf", "log_sf"):
+            return has_tails(self.family)
+        return self.family.defines(method) if method in _DELEGATED else super().defines(method)
+
+    def given(self, row: Any) -> Any:
+        """The distribution of the response at this row's covariates and limits."""
+        family = given(self.family, row)
+        if getattr(family, "applies_last", False):
+            return family.replace(family=self.replace(family=family.family).given(row))
+        return self.replace(family=family, response=None)
+
+    def read(self, row: Any, name: Any = None) -> Any:
+        """The response in a row. `name` is what an outer wrapper calls it."""
+        name = name or self.response
+        if isinstance(self.family, Wrapper):
+            return self.family.read(row, name)
+        if not isinstance(row, Mapping):
+            return row
+        if name := name or _default_response(row):
+            return tuple(map(row.__getitem__, name)) if isinstance(name, tuple) else row[name]
+        if self.family.defines("log_cdf") and "successes" not in row:
+            raise DataError(
+                f"Say which column is the response: {type(self).__name__}(..., response=name). "
+                f"The data have {listing([repr(key) for key in row], 12)}."
+            )
+        return row
+
+    def write(self, draw: Any, row: Any, name: Any = None) -> Any:
+        """The inverse of `read`: the part of a row that holds a drawn response."""
+        name = name or self.response
+        if isinstance(self.family, Wrapper):
+            return self.family.write(draw, row, name)
+        if isinstance(name, tuple):
+            return dict(zip(name, draw, strict=True))
+        if isinstance(row, Mapping) and not name and not isinstance(draw, Mapping):
+            name = "value" if "value" in row else "y"
+        return {name: draw} if name else draw
+
+    def log_prob(self, row: Any) -> Array:
+        return self.given(row)._log_prob(self.read(row))
+
+    def in_support(self, row: Any) -> Array:
+        return self.given(row)._in_support(self.read(row))
+
+    def sample(self, key: Array, row: Any = None) -> Any:
+        return self.write(self.given(row)._sample(key), row)
+
+    def start(self, data: Any, key: Array) -> Self:
+        return self._start(self.read(data), data, key)
+
+    def _start(self, responses: Any, data: Any, key: Array) -> Self:
+        return self.replace(family=start(self.family, responses, data, key))
+
+    def prepare_data(self, data: Any, name: Any = None) -> tuple[Self, Any]:
+        name, family = name or self.response, self.family
+        if isinstance(family, Wrapper):
+            family, data = family.prepare_data(data, name)
+        elif family.defines("prepare_data"):
+            table = as_table(data)
+            if not isinstance(table, Mapping):
+                family, data = family.prepare_data(data)
+            elif (name := name or _default_response(table)) in table:
+                family, column = family.prepare_data(table[name])
+                data = {**table, name: column}
+        return self.replace(family=family), data
+
+    def canonical(self, like: Self | None = None) -> Self:
+        return self.replace(family=self.family.canonical(like and like.family))
+
+    def describe_support(self) -> str | None:
+        return self.family.describe_support()
+
+    def element_labels(self) -> Mapping[str, Sequence[str]]:
+        return self.family.element_labels()
+
+
+def check_family(family: Any, wrapper: str) -> None:
+    """Refuse what is not a model of independent rows."""
+    if not isinstance(family, Model):
+        hint = f" Create one: {family.__name__}()." if isinstance(family, type) else ""
+        raise ModelError(f"{wrapper} wraps a jx.Model, not {family!r}.{hint}")
+    if not family.defines("log_prob"):
+        raise ModelError(f"{wrapper} needs log_prob(row) from {type(family).__name__}.")
+
+
+def has_tails(family: Model) -> bool:
+    """Whether the family has a distribution function. Either tail gives the other."""
+    return family.defines("log_cdf") or family.defines("log_sf")
+
+
+def given(family: Any, row: Any) -> Any:
+    """`Wrapper.given`, for any family."""
+    return family.given(row) if isinstance(family, Wrapper) else family
+
+
+def start(family: Any, responses: Any, data: Any, key: Array) -> Any:
+    """The family's start, from responses that an outer wrapper has already read."""
+    if isinstance(family, Wrapper):
+        return family._start(responses, data, key)
+    return family.start(responses, key)
+
+
+def only(keep: Array, rows: Any) -> Any:
+    """As many rows as before, but only those to `keep`, repeated in turn."""
+    count = jnp.maximum(jnp.sum(keep), 1)
+    index = jnp.nonzero(keep, size=len(keep))[0][np.arange(len(keep)) % count]
+    return jax.tree.map(lambda x: x[index] if is_array(x) and x.ndim else x, rows)
+
+
+def per_row(value: Any, row: Any) -> Any:
+    """A constant, or the row's entry in the column that it names."""
+    if not isinstance(value, str):
+        return value
+    if not isinstance(row, Mapping):
+        raise DataError(
+            f"The model reads the column {value!r}, so it needs a dict or a data frame that has "
+            "one. To simulate, pass that as design=."
+        )
+    return row[value]
+
+
+def as_table(data: Any) -> Any:
+    """A frame or a record array as a dict of its columns; other data as they are."""
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        return {name: data[name] for name in data.dtype.names}
+    if is_frame(data):
+        columns = nw.from_native(data, eager_only=True).to_dict()
+        return {name: column.to_native() for name, column in columns.items()}
+    return data
+
+
+def _default_response(row: Mapping[str, Any]) -> str | None:
+    if len(row) == 1:
+        return next(iter(row))
+    return next((name for name in ("y", "value") if name in row), None)
