@@ -1,7 +1,7 @@
 """Any parameters of any family, linked to covariates."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import equinox as eqx
@@ -13,11 +13,12 @@ from jax import Array
 from jaxest.core.constraints import real
 from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.layout import fields_of, params_of
-from jaxest.core.model import inner, param
+from jaxest.core.model import inner
+from jaxest.models.families import Normal
 from jaxest.models.formula import encode
 from jaxest.models.regression_links import LINKS, Link, choose_link
 from jaxest.models.regression_predictor import Predictor, solve_normal_equations
-from jaxest.models.wrapper import Wrapper, as_table, check_family, given, per_row, start
+from jaxest.models.wrapper import Wrapper, as_table, check_family, given, innermost, per_row, start
 from jaxest.runtime.tracing import namespace
 
 _MAIN = ("loc", "mean", "rate", "p", "probs", "scale")  # what a formula explains by default
@@ -45,7 +46,7 @@ class Regression(Wrapper):
     `link`, `offset`, `exposure`, `intercept` and `coef` may be dicts by parameter.
     """
 
-    coef: dict[str, Any] = eqx.field(metadata={**param().metadata, **inner().metadata})
+    coef: dict[str, Any] = eqx.field(metadata={"constraint": real, **inner().metadata})
     predictors: tuple[Predictor, ...] = eqx.field(static=True)
     constants: tuple[tuple[str, str], ...] = eqx.field(static=True)
 
@@ -109,7 +110,7 @@ class Regression(Wrapper):
         self.response = tuple(response) if isinstance(response, list) else response
         self.predictors = tuple(predictors)
         self.constants = tuple((n, str(c)) for n, c in covariates.items() if n not in linked)
-        as_array = lambda x: None if x is None else jnp.asarray(namespace().asarray(x, float))
+        as_array = lambda x: None if x is None else jax.device_put(namespace().asarray(x, float))
         self.coef = {name: as_array(coefs.get(name)) for name in linked}
 
     @property
@@ -117,6 +118,10 @@ class Regression(Wrapper):
         return self.family.accepts_missing
 
     def defines(self, method: str) -> bool:
+        if method in ("expected_stats", "m_step"):
+            family = self.family.family if getattr(self.family, "applies_last", 0) else self.family
+            linked = [(p.name, p.link) for p in self.predictors]
+            return type(family) is Normal and linked == [("loc", LINKS["identity"])]
         return method != "canonical" and super().defines(method)
 
     def linear_predictors(self, row: Any) -> dict[str, Array]:
@@ -175,11 +180,37 @@ class Regression(Wrapper):
         family = self.given(row)
         if isinstance(family, Wrapper):
             return self.write(family._sample(key), row)
-        whole = self.response is None and "trials" in row or isinstance(self.response, tuple)
-        return self.write(family.sample(key, self.read(row) if whole else row), row)
+        return self.write(family.sample(key, self._family_row(row)), row)
 
     def expected_value(self, row: Any = None) -> Array:
-        return self.given(row).expected_value(row)
+        return self.given(row).expected_value(self._family_row(row))
+
+    def _family_row(self, row: Any) -> Any:
+        """What the family sees of a row whose response may be absent: a binomial's trials, say."""
+        if isinstance(self.response, tuple):
+            return tuple(row.get(name, 0.0) for name in self.response)
+        return row
+
+    def expected_stats(self, row: Any) -> Any:
+        return self.normal_stats(row, lambda family: family.log_prob(self.read(row)))
+
+    def normal_stats(self, row: Any, log_prob: Callable[[Any], Array]) -> tuple[Array, ...]:
+        """The E-step of a linear regression, where `log_prob(family)` is the row's likelihood.
+
+        By Fisher's identity the scores give the mean residual and its mean square, censored or not.
+        """
+        loc, scale = self.linear_predictors(row)["loc"], innermost(self).scale
+        at = lambda t: given(self._family_at({"loc": loc + t[0], "scale": scale + t[1]}, row), row)
+        score = jax.jacfwd(lambda t: log_prob(at(t)))(jnp.zeros(2)) * scale
+        x = self.predictors[0].covariates(row)
+        return jnp.ones(()), jnp.outer(x, x), x * score[0] * scale, (score[1] + 1) * scale**2
+
+    def m_step(self, stats: tuple[Array, ...]) -> Self:
+        count, gram, moments, squares = stats
+        step = solve_normal_equations(gram, moments)
+        scale = jnp.sqrt(jnp.maximum(squares - step @ moments, 0) / count)
+        family = _with_fields(self.family, {"scale": scale})
+        return self.replace(family=family, coef={"loc": self.coef["loc"] + step})
 
     def element_labels(self) -> Mapping[str, Sequence[str]]:
         labels = {p.name: p.labels for p in self.predictors}
@@ -200,10 +231,8 @@ class Regression(Wrapper):
         for predictor in self.predictors:
             predictor, table = predictor.prepare(table, name, rows)
             predictors.append(predictor)
-        model, base = self, self.family
-        while isinstance(base, Wrapper) and type(base).prepare_data is Wrapper.prepare_data:
-            base = base.family
-        if base.defines("prepare_data"):
+        model = self
+        if innermost(self).defines("prepare_data"):
             unset = self.replace(family=_with_fields(self.family, dict.fromkeys(self.coef)))
             model, table = Wrapper.prepare_data(unset, table, name)
             found = params_of(model.family)  # such as a probability for each category
@@ -225,6 +254,7 @@ class Regression(Wrapper):
             and location.link == LINKS["identity"]
             and flat.coef[location.name].ndim == 1
             and getattr(points, "ndim", 0) == 1
+            and all(value is not None for value in params_of(flat).values())
         ):
             return flat
         x = designs[location.name]
@@ -239,9 +269,7 @@ class Regression(Wrapper):
             predictors=self.predictors,
             coef=centred.coef | {location.name: centred.coef[location.name] + slopes},
         )
-        if any(value is None for value in params_of(flat).values()):
-            return flat
-        height = lambda model: jnp.sum(jax.vmap(model._log_prob_of)(points, data))
+        height = lambda model: jnp.sum(jax.vmap(model._log_prob_of)(responses, data))
         better = height(sloped) > jnp.nan_to_num(height(flat), nan=-jnp.inf)
         pick = lambda a, b: jnp.where(better, a, b) if eqx.is_array(a) else a
         return jax.tree.map(pick, sloped, flat)

@@ -12,6 +12,7 @@ from jax.scipy import special
 
 from jaxest.core.constraints import Constraint, positive, real, simplex, unit_interval
 from jaxest.core.errors import ModelError, listing
+from jaxest.numerics.special import log1mexp_of_log, log_ndtr, sigmoid
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +47,7 @@ def _logit(p: Array) -> Array:
 
 
 def _expit(x: Array) -> Array:
-    return jax.nn.sigmoid(x)
+    return sigmoid(x)
 
 
 def _probit(p: Array) -> Array:
@@ -58,7 +59,7 @@ def _normal_cdf(x: Array) -> Array:
 
 
 def _normal_odds(x: Array) -> Array:
-    return special.log_ndtr(x) - special.log_ndtr(-x)
+    return log_ndtr(x) - log_ndtr(-x)
 
 
 def _cloglog(p: Array) -> Array:
@@ -70,8 +71,7 @@ def _gumbel_cdf(x: Array) -> Array:
 
 
 def _gumbel_odds(x: Array) -> Array:
-    tiny = x < -40  # where the probability is exp(x) to rounding
-    return jnp.where(tiny, x, jnp.log(_gumbel_cdf(jnp.where(tiny, 0, x))) + jnp.exp(x))
+    return log1mexp_of_log(x) + jnp.exp(x)
 
 
 def _reciprocal(x: Array) -> Array:

@@ -13,7 +13,7 @@ from jax import Array
 from jaxest.core.columns import is_frame
 from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.model import Model, inner
-from jaxest.runtime.tracing import is_array
+from jaxest.runtime.tracing import is_array, is_tracer
 
 _DELEGATED = ("sample", "expected_value", "canonical", "describe_collapse")
 
@@ -97,6 +97,15 @@ class Wrapper(Model):
     def start(self, data: Any, key: Array) -> Self:
         return self._start(self.read(data), data, key)
 
+    def _log_prob(self, response: Any) -> Array:
+        raise NotImplementedError
+
+    def _in_support(self, response: Any) -> Array:
+        raise NotImplementedError
+
+    def _sample(self, key: Array) -> Any:
+        raise NotImplementedError
+
     def _start(self, responses: Any, data: Any, key: Array) -> Self:
         return self.replace(family=start(self.family, responses, data, key))
 
@@ -130,6 +139,33 @@ def check_family(family: Any, wrapper: str) -> None:
         raise ModelError(f"{wrapper} wraps a jx.Model, not {family!r}.{hint}")
     if not family.defines("log_prob"):
         raise ModelError(f"{wrapper} needs log_prob(row) from {type(family).__name__}.")
+
+
+def require_tails(family: Any, wrapper: str) -> None:
+    """Refuse a family that has no distribution function."""
+    check_family(family, wrapper)
+    if not has_tails(family):
+        name = type(innermost(family)).__name__
+        raise ModelError(f"{wrapper} needs log_cdf(x) or log_sf(x) from {name}, and best both.")
+
+
+def as_limit(limit: Any, name: str) -> Any:
+    """A limit as a float or a column's name; None if there is none."""
+    if limit is None or isinstance(limit, str) or is_tracer(limit):
+        return limit
+    if np.ndim(limit):
+        raise ModelError(
+            f"{name}= takes a number, or the name of a column. Put limits that differ by row in "
+            f"the data: {name}='limit' with {{'y': y, 'limit': limits}}."
+        )
+    if np.isnan(limit):
+        raise ModelError(f"{name} is NaN. Leave it out if there is no limit.")
+    return None if np.isinf(limit) else float(limit)
+
+
+def innermost(model: Any) -> Any:
+    """The family inside all the wrappers."""
+    return innermost(model.family) if isinstance(model, Wrapper) else model
 
 
 def has_tails(family: Model) -> bool:
@@ -181,4 +217,6 @@ def as_table(data: Any) -> Any:
 def _default_response(row: Mapping[str, Any]) -> str | None:
     if len(row) == 1:
         return next(iter(row))
+    if "successes" in row and "trials" in row:
+        return None
     return next((name for name in ("y", "value") if name in row), None)

@@ -1,0 +1,246 @@
+"""Responses that are known only to lie beyond a limit, or in an interval."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxest.core.errors import DataError, ModelError, listing
+from jaxest.core.model import const
+from jaxest.models.censored_data import Between, Flagged
+from jaxest.models.censored_em import conditional_stats
+from jaxest.models.regression import Regression
+from jaxest.models.wrapper import Wrapper, as_limit, innermost, only, per_row, require_tails, start
+
+_VALUES = ("value", "time", "y")
+_NEEDS_LIMITS = (
+    "Censored data cannot be drawn without {what}: the data do not say when an observed row "
+    "would have been censored. Give Censored {how}, or put a column {column} in the design."
+)
+
+
+class Censored(Wrapper):
+    """Any family with a distribution function, observed with censoring.
+
+    The data come from `right_censored`, `left_censored` or `interval_censored`, or are a table
+    with columns "time" and "event", or one whose columns the arguments name.
+
+    Args:
+        family: The distribution of the true value.
+        response: The column of values, or the two columns of lower and upper bounds.
+        observed: A column that is true where the value is exact.
+        censored: A column that is true where it is only a limit.
+        side: Whether those two describe "right" or "left" censoring.
+        left: A limit, or a column of them. Values at or below it are censored there.
+        right: Likewise for values at or above it.
+        inclusive: For counts: a lower bound c means "c or more", and not "more than c".
+    """
+
+    left: Any = const()
+    right: Any = const()
+    observed: str | None
+    censored: str | None
+    side: str
+    inclusive: bool
+
+    applies_last: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        family: Any,
+        response: str | Sequence[str] | None = None,
+        *,
+        observed: str | None = None,
+        censored: str | None = None,
+        side: str = "right",
+        left: float | str | None = None,
+        right: float | str | None = None,
+        inclusive: bool = False,
+    ) -> None:
+        require_tails(family, "Censored")
+        if side not in ("left", "right"):
+            raise ModelError(f"side must be 'left' or 'right', and is {side!r}.")
+        flags = [flag for flag in (observed, censored) if flag is not None]
+        if len(flags) > 1 or not all(isinstance(flag, str) for flag in flags):
+            raise ModelError(
+                "Censored takes the name of one column, as observed= or as censored=. For arrays, "
+                "build the data with jx.right_censored(time, observed=event)."
+            )
+        self.family = family
+        self.response = tuple(response) if isinstance(response, list) else response
+        self.observed, self.censored, self.side = observed, censored, side
+        self.left, self.right = as_limit(left, "left"), as_limit(right, "right")
+        self.inclusive = inclusive or right is not None
+
+    def defines(self, method: str) -> bool:
+        if method in ("expected_stats", "m_step"):
+            family = self.family
+            return all(map(family.defines, ("expected_stats", "m_step", "sample")))
+        return super().defines(method)
+
+    def given(self, row: Any) -> Any:
+        limits = {side: self._limit(row, side) for side in ("left", "right")}
+        return super().given(row).replace(**limits)
+
+    def _limit(self, row: Any, side: str) -> Any:
+        limit = getattr(self, side)
+        if isinstance(limit, str) and isinstance(row, Mapping) and limit not in row:
+            return None  # new data to predict from need no limits, and `read` insists on them
+        if limit is None and isinstance(row, Mapping):
+            return row.get(f"{side}_limit")
+        return per_row(limit, row)
+
+    def _name(self, name: Any) -> Any:
+        model: Any = self
+        while not name and isinstance(model, Wrapper):
+            name, model = model.response, model.family
+        return name
+
+    def _flag_column(self, row: Mapping[str, Any], side: str) -> tuple[str, bool] | None:
+        """The column that marks censoring on this side, and whether true means observed."""
+        if side == self.side and (named := self.observed or self.censored):
+            return named, self.observed is not None
+        usual = {f"{side}_censored": False}
+        if side == self.side and self.left is None and self.right is None:
+            usual |= {"censored": False, "observed": True, "event": True}
+        return next(((key, observed) for key, observed in usual.items() if key in row), None)
+
+    def _columns(self, row: Mapping[str, Any], name: Any) -> Any:
+        """The column of values, or the pair of bounds; None if the row has neither."""
+        if name:
+            return name
+        found = [key for key in _VALUES if key in row]
+        if "value" not in row and "lower" in row and "upper" in row:
+            if not found or not self._flag_column(row, self.side):
+                return "lower", "upper"
+        if "value" in row or len(found) == 1:
+            return found[0]
+        return None
+
+    def read(self, row: Any, name: Any = None) -> Flagged | Between:
+        if isinstance(row, (Flagged, Between)):
+            return row
+        name, source = self._name(name), row
+        if isinstance(row, Mapping) and isinstance(row.get(name or "y"), Mapping):
+            source, name = row[name or "y"], None
+        flags: dict[str, Any] = {"left": None, "right": None}
+        value = source
+        if isinstance(source, Mapping):
+            name = self._columns(source, name) or (len(source) == 1 and next(iter(source)))
+            if not name:
+                raise DataError(
+                    "Say which column is censored: Censored(family, response=name). "
+                    f"The data have {listing([repr(key) for key in source], 12)}."
+                )
+            if isinstance(name, tuple):
+                return Between(*(jnp.asarray(source[key], float) for key in name))
+            value = source[name]
+            for side in flags:
+                if column := self._flag_column(source, side):
+                    flags[side] = 1 - source[column[0]] if column[1] else source[column[0]] * 1
+        if isinstance(value, tuple) or (self.left is self.right is flags["left"] is flags["right"]):
+            raise DataError(
+                "Censored cannot tell which rows are censored. Build the data with "
+                "jx.right_censored(time, observed=event), jx.left_censored or "
+                "jx.interval_censored; or give it observed=, censored=, left= or right=."
+            )
+        value = jnp.asarray(value, float)
+        if flags["left"] is None and (limit := per_row(self.left, row)) is not None:
+            flags["left"], value = (value <= limit) * 1, jnp.maximum(value, limit)
+        if flags["right"] is None and (limit := per_row(self.right, row)) is not None:
+            flags["right"], value = (value >= limit) * 1, jnp.minimum(value, limit)
+        return Flagged(value, **flags)
+
+    def _log_prob(self, observation: Flagged | Between) -> Array:
+        return observation.log_prob(self.family, self.inclusive)
+
+    def _in_support(self, observation: Flagged | Between) -> Array:
+        return observation.in_support(self.family)
+
+    def describe_support(self) -> str:
+        needs = self.family.describe_support() or "in the family's support"
+        return f"{needs}, with censoring flags of 0 or 1, and no lower bound above its upper one"
+
+    def log_cdf(self, x: Array) -> Array:
+        return self.family.log_cdf(x)
+
+    def log_sf(self, x: Array) -> Array:
+        return self.family.log_sf(x)
+
+    def expected_value(self, row: Any = None) -> Array:
+        """The mean of the true value, as if nothing were censored."""
+        return self.family.expected_value(row)
+
+    def _sample(self, key: Array) -> Flagged:
+        true = jnp.asarray(self.family.sample(key), float)
+        left = None if self.left is None else true <= self.left
+        right = None
+        if self.right is not None:
+            right = true >= self.right if self.inclusive else true > self.right
+        return Flagged(jnp.clip(true, self.left, self.right), left, right)
+
+    def write(self, draw: Flagged, row: Any, name: Any = None) -> Any:
+        name, source = self._name(name), row if isinstance(row, Mapping) else {}
+        nested = (name or "y") if isinstance(source.get(name or "y"), Mapping) else None
+        if nested:
+            source, name = source[nested], None
+        columns = self._columns(source, name)
+        if isinstance(columns, tuple) or "inspections" in source:
+            bounds = _inspected(draw, row, self.family, self.inclusive)
+            part = dict(zip(columns if isinstance(columns, tuple) else Between._fields, bounds))  # noqa: B905
+        else:
+            part = {columns or "value": draw.value} | self._written_flags(draw, source)
+        if nested:
+            return {nested: part}
+        return part if isinstance(row, Mapping) or name or len(part) > 1 else draw.value
+
+    def _written_flags(self, draw: Flagged, source: Mapping[str, Any]) -> dict[str, Array]:
+        written = {}
+        for side, flag in (("left", draw.left), ("right", draw.right)):
+            column = self._flag_column(source, side)
+            if flag is None and (column or (side == self.side and draw.left is draw.right)):
+                words = {"how": f"{side}=", "column": f"'{side}_limit'"}
+                raise DataError(_NEEDS_LIMITS.format(what="censoring limits", **words))
+            if flag is not None and (column or getattr(self, side) is None):
+                key, observed = column or (f"{side}_censored", False)
+                written[key] = ~flag if observed else flag
+        return written
+
+    def _start(self, responses: Any, data: Any, key: Array) -> Self:
+        points = responses.point() if isinstance(responses, (Flagged, Between)) else responses
+        if self.discrete:
+            points = jnp.floor(points)
+        else:  # a limit, such as a time of zero, may be a value that the family cannot take
+            points, data = only(jax.vmap(innermost(self).in_support)(points), (points, data))
+        return self.replace(family=start(self.family, points, data, key))
+
+    def expected_stats(self, row: Any) -> Any:
+        observation = self.read(row)
+        density = lambda family: observation.log_prob(family, self.inclusive)
+        if isinstance(self.family, Regression):
+            return self.family.normal_stats(row, density)
+        return conditional_stats(self.family, density, observation.point(), observation.is_exact())
+
+    def m_step(self, stats: Any) -> Self:
+        return self.replace(family=self.family.m_step(stats))
+
+
+def _inspected(draw: Flagged, row: Any, family: Any, inclusive: bool) -> tuple[Array, Array]:
+    """A draw as bounds: those of the inspections on either side of it, if there are any."""
+    lower, upper = draw.value, draw.value
+    if isinstance(row, Mapping) and "inspections" in row:
+        times, value = jnp.ravel(row["inspections"]), draw.value
+        before = jnp.where(draw.right is not None and draw.right, times <= value, times < value)
+        lower = jnp.max(jnp.where(before, times, -np.inf))
+        upper = jnp.min(jnp.where(times >= value, times, np.inf))
+        lower += 1 if inclusive and getattr(family, "discrete", False) else 0
+    elif draw.left is None and draw.right is None:
+        words = {"how": "left= or right=", "column": "'inspections', 'left_limit' or 'right_limit'"}
+        raise DataError(_NEEDS_LIMITS.format(what="inspection times or limits", **words))
+    return (
+        lower if draw.left is None else jnp.where(draw.left, -np.inf, lower),
+        upper if draw.right is None else jnp.where(draw.right, np.inf, upper),
+    )
