@@ -89,18 +89,19 @@ class Run:
 
         blocked = among(solution.reason, Reason.NO_SLOPE, Reason.BLOCKED)
         self.careful = self.careful or tracing() or bool(blocked.any())
-        level = (solution.reason == Reason.LEVEL) & ~self._beaten(solution)
-        rough = among(solution.reason, Reason.KINKED, Reason.STALLED)
-        return self.update(blocked | level | rough | (again & tracing()), diagnose, solution)
+        level = solution.reason == Reason.LEVEL
+        needed = blocked | among(solution.reason, Reason.KINKED, Reason.STALLED)
+        if tracing() or self.restarts == 1:
+            return self.update(needed | level | (again & tracing()), diagnose, solution)
+        # A level restart will rise no further, so it needs a diagnosis only if it is the best.
+        while needed.any() or level[self.winners(solution)].any():
+            needed[self.winners(solution)] |= level[self.winners(solution)]
+            solution = self.update(needed, diagnose, solution)
+            level, needed = level & ~needed, np.zeros_like(needed)
+        return solution
 
     def _by_dataset(self, x: Any) -> Any:
         return x.reshape(len(self.datasets), self.restarts, *x.shape[1:])
-
-    def _beaten(self, solution: Solution) -> Any:
-        """Which restarts end below another's regular peak, so that no diagnosis is needed."""
-        xp = namespace()
-        peaks = xp.where(solution.reason == Reason.PEAK, solution.objective, -np.inf)
-        return solution.objective < xp.repeat(self._by_dataset(peaks).max(1), self.restarts) - 1e-3
 
     def winners(self, solution: Solution) -> Any:
         """The best item of each dataset. Collapsed restarts count only if there is no other."""
@@ -109,7 +110,8 @@ class Run:
         score = xp.where(solution.reason == Reason.UNBOUNDED, -1e300, solution.objective)
         score = xp.where(failed | xp.isnan(score), -np.inf, score)
         # Of restarts that end at the same height, one with a verdict is the better.
-        score = score + 1e-7 * among(solution.reason, Reason.PEAK, Reason.LIMIT)
+        judged = among(solution.reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE, Reason.RUNS_OFF)
+        score = score + 1e-6 * judged
         return np.arange(len(self.datasets)) * self.restarts + self._by_dataset(score).argmax(1)
 
     def conclude(self, solution: Solution) -> tuple[Batch[Problem], Solution, Solution | None]:

@@ -27,7 +27,7 @@ class Restarts(Result):
 
     @property
     def status(self) -> Any:
-        """A restart that ends level, below another's maximum, is left as NOT_CONVERGED."""
+        """Of the restarts that end level, only the best is diagnosed; others are NOT_CONVERGED."""
         return namespace().asarray(STATUS_OF)[self.attempts.reason]
 
     @property
@@ -44,7 +44,7 @@ class Restarts(Result):
         """The distinct heights of the maxima that one dataset's restarts found, highest first."""
         if self.loglik.ndim > 1:
             raise ValueError("Optima are listed for one dataset: use fit[i].restarts.optima.")
-        found = among(self.attempts.reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE)
+        found = among(self.attempts.reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE, Reason.LEVEL)
         heights = np.sort(np.asarray(self.attempts.objective)[found])[::-1]
         return heights[np.diff(heights, prepend=np.inf) < -_SAME_HEIGHT]
 

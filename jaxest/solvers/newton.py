@@ -186,7 +186,8 @@ def ascend(
         z = step.z + jnp.where(step.pure, push, 0)
         next_trial = point + dot(basis, z)
 
-        resolution = eps * norm(dot(jnp.abs(next_inverse), jnp.abs(point)))
+        spacing = dot(jnp.abs(next_inverse), jnp.abs(point))
+        resolution = eps * norm(jnp.where(step.pure, spacing, sharpness * point))
         long_enough = before.decrement > 10 * dither
         yet_to_drift = decrement * trial.drift / jnp.maximum(before.decrement, dither)
         close = (
@@ -209,6 +210,7 @@ def ascend(
             ((resolution > _UNRESOLVED) & (peak | spent | (slope < 30)))
             | (spent & stuck & (obstacle == Outcome.BLOCKED) & huge)
             | ((far > 5 * _FAR) & ~first)
+            | ((far > _FAR) & (before.iterations > 200))  # down a funnel, in short steps
         )
         iterations = before.iterations + 1
         outcome = jnp.where(iterations >= max_iter, Outcome.EXHAUSTED, Outcome.RUNNING)
