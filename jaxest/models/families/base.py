@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxest.core.columns import as_column
 from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.model import Model
 from jaxest.numerics.special.incomplete import with_ends
+from jaxest.runtime.tracing import is_array, is_tracer
 
 
 class Family(Model):
@@ -31,24 +34,11 @@ class Family(Model):
                     f"{listing([repr(name) for name in row], 12)}. Pass the one that you mean."
                 )
             (row,) = row.values()
-        return jnp.asarray(row, float)
-
-    def _vector(self, row: Any, like: Array) -> Array:
-        """The row as an array whose last axis is as long as that of `like`."""
-        x = self._value(row)
-        if x.shape[-1:] != jnp.shape(like)[-1:] or not x.ndim:
+        if isinstance(row, tuple) and not isinstance(self, Multivariate):
             raise DataError(
-                f"The parameters of {type(self).__name__} describe vectors of shape "
-                f"{jnp.shape(like)[-1:]}, but a row has shape {x.shape}."
+                f"{type(self).__name__} takes one column, but the data are a tuple of {len(row)}."
             )
-        return x
-
-    def _vectors(self, data: Any) -> Array:
-        """The data as an array with a vector in each row."""
-        x = self._value(data)
-        if x.ndim < 2:
-            raise DataError(f"{type(self).__name__} needs data of shape (rows, variables).")
-        return x
+        return jnp.asarray(row, float)
 
     def _parameters(self) -> dict[str, Any]:
         fields = dataclasses.fields(self)
@@ -67,6 +57,36 @@ class Family(Model):
     def _fill(self, **proposals: Any) -> Self:
         """The model with these values for the parameters that are unset."""
         return self.replace(**{k: v for k, v in proposals.items() if getattr(self, k) is None})
+
+
+class Multivariate(Family):
+    """A family whose rows are vectors."""
+
+    def prepare_data(self, data: Any) -> tuple[Self, Any]:
+        """A dict of columns becomes a matrix, in its own order. A trace forgets that order."""
+        if isinstance(data, Mapping) and len(data) > 1:
+            columns = [as_column(column) for column in data.values()]
+            known = all(is_array(column) and not is_tracer(column) for column in columns)
+            if known and len({column.shape for column in columns}) == 1:
+                return self, np.stack(columns, -1)
+        return self, data
+
+    def _vector(self, row: Any, like: Array) -> Array:
+        """The row as an array whose last axis is as long as that of `like`."""
+        x = self._value(row)
+        if x.shape[-1:] != jnp.shape(like)[-1:] or not x.ndim:
+            raise DataError(
+                f"The parameters of {type(self).__name__} describe vectors of shape "
+                f"{jnp.shape(like)[-1:]}, but a row has shape {x.shape}."
+            )
+        return x
+
+    def _vectors(self, data: Any) -> Array:
+        """The data as an array with a vector in each row."""
+        x = self._value(data)
+        if x.ndim < 2:
+            raise DataError(f"{type(self).__name__} needs data of shape (rows, variables).")
+        return x
 
 
 class Continuous(Family):

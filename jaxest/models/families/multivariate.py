@@ -10,7 +10,7 @@ from jax import Array
 from jaxest.core.columns import read
 from jaxest.core.constraints import cholesky, positive_definite
 from jaxest.core.model import param
-from jaxest.models.families.base import Family, given
+from jaxest.models.families.base import Multivariate, given
 from jaxest.numerics.special.elementary import LOG_ROOT_TWO_PI
 from jaxest.runtime.tracing import is_array, is_tracer
 from jaxest.solvers.linalg import cholesky_pair
@@ -33,7 +33,7 @@ def _has_nan(x: Any) -> bool:
     return is_array(x) and not is_tracer(x) and x.size > 0 and bool(np.isnan(np.asarray(x).min()))
 
 
-class MultivariateNormal(Family):
+class MultivariateNormal(Multivariate):
     """The normal distribution of vectors, with mean `loc` and covariance `cov`.
 
     With `incomplete`, a row that has NaN adds the density of its other entries. That costs a
@@ -48,6 +48,7 @@ class MultivariateNormal(Family):
     incomplete: bool = False
 
     def prepare_data(self, data: Any) -> tuple[Self, Any]:
+        data = super().prepare_data(data)[1]
         if not self.incomplete and any(is_tracer(x) or _has_nan(x) for x in read(data).leaves):
             return self.replace(incomplete=True), data
         return self, data

@@ -42,9 +42,8 @@ class Positive(Continuous):
 
 def power_at_zero(shape: Array, value_at_one: Any) -> Array:
     """The log of a density at zero, where it behaves as x^(shape - 1)."""
-    return jnp.where(
-        shape == 1, value_at_one, jnp.copysign(jnp.inf, 1 - jax.lax.stop_gradient(shape))
-    )
+    limit = -jnp.inf * jnp.log(jax.lax.stop_gradient(shape))
+    return jnp.where(shape == 1, value_at_one, limit)
 
 
 def gamma_kernel(shape: Array, x: Array, factor: Array) -> Array:

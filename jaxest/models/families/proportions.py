@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxest.core.constraints import positive
 from jaxest.core.model import param
-from jaxest.models.families.base import Continuous, Family, given, mean
+from jaxest.models.families.base import Continuous, Multivariate, given, mean
 from jaxest.models.families.positive import gamma_density, power_at_zero
 from jaxest.numerics.special.elementary import log_product_gap
 from jaxest.numerics.special.gamma import log_gamma_peak
@@ -71,7 +71,7 @@ class Beta(Continuous):
         return self._fill(a=a, b=a / odds)
 
 
-class Dirichlet(Family):
+class Dirichlet(Multivariate):
     """The Dirichlet distribution of proportions that sum to one along the last axis."""
 
     positional_fields: ClassVar[bool] = True

@@ -26,6 +26,8 @@ from jaxest.numerics.special import log_sigmoid
 from jaxest.numerics.special.incomplete import log_beta_tail, with_ends
 from jaxest.runtime.tracing import is_array, is_tracer
 
+_MOST_INFERRED = 1000  # a larger code is more likely a label, such as a year
+
 
 def _impossible(p: Array) -> Array:
     return (p < 0) | (p > 1)
@@ -253,6 +255,11 @@ class Categorical(Family):
             return self, data
         columns = [x for x in read(data).leaves if is_array(x) and not is_tracer(x)]
         tops = [np.max(x, initial=1, where=np.isfinite(x)) for x in map(np.asarray, columns)]
+        if max(tops, default=0) >= _MOST_INFERRED:
+            raise DataError(
+                f"Categorical takes codes that count from 0, and the largest is {max(tops):g}. "
+                "Recode the categories, or give k if there really are that many."
+            )
         return (self.replace(k=int(max(tops)) + 1) if tops else self), data
 
     def _log_total(self, chosen: Array, x: Array) -> Array:
