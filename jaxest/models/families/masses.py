@@ -4,8 +4,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest.numerics.special import half_deviance, log1p_excess, log_sigmoid, sigmoid
-from jaxest.numerics.special.elementary import LOG_ROOT_TWO_PI, sigmoid_complement
+from jaxest.numerics.special import half_deviance, log_sigmoid, sigmoid
+from jaxest.numerics.special.elementary import (
+    LOG_ROOT_TWO_PI,
+    log1p_excess_given,
+    sigmoid_complement,
+)
 from jaxest.numerics.special.gamma import stirling_error_at_reciprocal, stirling_error_beyond_one
 from jaxest.numerics.special.rules import looping, with_slopes
 
@@ -57,7 +61,7 @@ def negative_binomial(x: Array, mean: Array, dispersion: Array) -> Array:
     """The negative binomial log probability, which is smooth at a dispersion of zero."""
     shrink = 1 / (1 + dispersion * mean)
     ratio, gap = (1 + dispersion * x) * shrink, (x - mean) * shrink
-    deviance = half_deviance(x, mean * ratio) - gap * log1p_excess(dispersion * gap, ratio)
+    deviance = half_deviance(x, mean * ratio) - gap * log1p_excess_given(dispersion * gap, ratio)
     return log_peak(x) - _overdispersion(x, dispersion) - deviance
 
 

@@ -98,10 +98,15 @@ def log1p_ratio(x: Array) -> Array:
 
 
 @piecewise
-def log1p_excess(x: Array, one_plus_x: Array | None = None) -> Array:
-    """log(1 + x) / x - 1, smooth through zero. Pass 1 + x too if x rounds it away."""
-    whole = 1 + x if one_plus_x is None else one_plus_x
-    return jnp.where(jnp.abs(x) < _NEAR, _excess_series(x), jnp.log(whole) / x - 1)
+def log1p_excess_given(x: Array, one_plus_x: Array) -> Array:
+    """`log1p_excess`, for a caller who knows 1 + x better than x can hold it."""
+    return jnp.where(jnp.abs(x) < _NEAR, _excess_series(x), jnp.log(one_plus_x) / x - 1)
+
+
+@piecewise
+def log1p_excess(x: Array) -> Array:
+    """log(1 + x) / x - 1, smooth through zero."""
+    return log1p_excess_given(x, 1 + x)
 
 
 def _below_tangent(x: Array, log1p_x: Array) -> Array:
