@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxest.core.errors import DataError, ModelError, listing
-from jaxest.core.latent import conditional, has_latent, places_nodes
+from jaxest.core.latent import derived_uses, has_latent, places_nodes
 from jaxest.core.layout import Layout, Skeleton, params_of
 from jaxest.numerics.jaxprs import equations, used_inputs
 from jaxest.solvers.derivatives import Mode
@@ -167,7 +167,7 @@ def _analyse(
             method = method if whole or rowwise else jax.vmap(method, (None, None, 0))
             trace(method, lead if whole else (), values, constants)
     if rowwise and has_latent(model):
-        trace(lambda v, c, row: conditional(build(v, c), row), (), values, constants)
+        trace(lambda v, c, row: derived_uses(build(v, c), row), (), values, constants)
 
     found = list(equations(jaxpr))
     names = {equation.primitive.name for equation in found}

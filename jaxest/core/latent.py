@@ -1,5 +1,6 @@
 """One row's likelihood and conditional expectations, from its complete-data density."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -101,3 +102,32 @@ def conditional_mean(model: Any, row: Any, fn: Callable[[Any, Array], Any]) -> A
     points, probabilities = conditional(model, row)
     values = jax.vmap(lambda point: fn(row, domain.at(point)[0]))(points)
     return jax.tree.map(lambda x: average(x, probabilities), values)
+
+
+@dataclasses.dataclass(frozen=True)
+class Expectations:
+    """What `m_step` gets from a derived E-step: sums of anything, given the data.
+
+    `sum(fn)` is the weighted sum over rows of E[fn(row, Z) | row], for any pytree that `fn`
+    returns. `count` is the sum of the weights.
+    """
+
+    sum: Callable[[Callable[[Any, Array], Any]], Any]
+    count: Array
+
+    def mean(self, fn: Callable[[Any, Array], Any]) -> Any:
+        """`sum(fn)`, divided by `count`."""
+        return jax.tree.map(lambda x: x / self.count, self.sum(fn))
+
+
+def writes_e_step(model: Any) -> bool:
+    """Whether the model has an E-step of its own."""
+    return bool(model.defines("expected_stats") or model.defines("e_step"))
+
+
+def derived_uses(model: Any, row: Any) -> Any:
+    """All that derived steps compute from a row. Tracing it shows which columns they read."""
+    if writes_e_step(model) or not model.defines("m_step"):
+        return conditional(model, row)
+    stats = Expectations(lambda fn: conditional_mean(model, row, fn), jnp.ones(()))
+    return conditional(model, row), eqx.filter(model.m_step(stats), eqx.is_array)

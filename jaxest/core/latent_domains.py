@@ -16,7 +16,7 @@ from jaxest.core.errors import ModelError, check_count
 from jaxest.numerics import quadrature
 from jaxest.numerics.quadrature import LogIntegrand, Rule
 
-_NODES = {1: 48, 2: 17, 3: 11, 4: 7, 5: 5}  # a side, by dimension
+_NODES = {1: 64, 2: 17, 3: 11, 4: 7, 5: 5}  # a side, by dimension
 
 
 class Domain(eqx.Module):

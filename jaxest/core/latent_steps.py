@@ -21,23 +21,14 @@ def each_row(problem: Problem, params: Params, fn: Callable[[Any, Any], Any]) ->
         return lax.map(one, problem.columns, batch_size=problem.block)
 
 
-@dataclasses.dataclass(frozen=True)
-class Expectations:
-    """What `m_step` gets from a derived E-step: sums of anything, given the data."""
+def expectations(problem: Problem, params: Params) -> latent.Expectations:
+    """The E-step that a written `m_step` gets if the model has none."""
 
-    problem: Problem
-    params: Params
+    def total(fn: Callable[[Any, Array], Any]) -> Any:
+        rows = each_row(problem, params, lambda model, row: latent.conditional_mean(model, row, fn))
+        return jax.tree.map(lambda x: weighted_sum(x, problem.row_weights()), rows)
 
-    def sum(self, fn: Callable[[Any, Array], Any]) -> Any:
-        """The weighted sum over rows of E[fn(row, Z) | row]. `fn` may return a pytree."""
-        expect = lambda model, row: latent.conditional_mean(model, row, fn)
-        weights = self.problem.row_weights()
-        rows = each_row(self.problem, self.params, expect)
-        return jax.tree.map(lambda x: weighted_sum(x, weights), rows)
-
-    def mean(self, fn: Callable[[Any, Array], Any]) -> Any:
-        """The same sum, divided by the total weight."""
-        return jax.tree.map(lambda x: x / self.problem.nobs(), self.sum(fn))
+    return latent.Expectations(total, problem.nobs())
 
 
 class _Completed(Problem):

@@ -9,8 +9,8 @@ from jax import Array
 
 from jaxest.core.errors import ModelError
 from jaxest.core.form import is_rowwise, scalar
-from jaxest.core.latent import has_latent
-from jaxest.core.latent_steps import Expectations, completed
+from jaxest.core.latent import has_latent, writes_e_step
+from jaxest.core.latent_steps import completed, expectations
 from jaxest.core.layout import Params
 from jaxest.core.problem import Problem, weighted_sum
 from jaxest.estimate.solution import default_tolerance
@@ -27,23 +27,19 @@ class Surrogate(NamedTuple):
     expand: Callable[[Array, Array], Local]
 
 
-def writes_e_step(model: Any) -> bool:
-    """Whether the model has an E-step of its own."""
-    return bool(model.defines("expected_stats") or model.defines("e_step"))
-
-
 def derives_e_step(model: Any) -> bool:
     """Whether an E-step follows from the model's complete-data density."""
     return has_latent(model) and is_rowwise(model)
 
 
-def _writes_q(model: Any) -> bool:
+def writes_q(model: Any) -> bool:
+    """Whether the model gives Q as a function of its own E-step's statistics."""
     return writes_e_step(model) and model.defines("expected_log_likelihood")
 
 
 def has_q(model: Any) -> bool:
     """Whether there is a Q for a numerical M-step to maximise."""
-    return _writes_q(model) or derives_e_step(model)
+    return writes_q(model) or derives_e_step(model)
 
 
 def has_steps(model: Any) -> bool:
@@ -78,7 +74,7 @@ def expectation(problem: Problem, params: Params) -> tuple[Array, Any]:
             return model.block_stats(problem.data(), None)
         return problem.loglik(params), model.e_step(problem.data())
     if not writes_e_step(model):
-        return problem.loglik(params), Expectations(problem, params)
+        return problem.loglik(params), expectations(problem, params)
 
     def block(columns: tuple[Array, ...], weights: Array | None) -> tuple[Array, Any]:
         if model.defines("block_stats"):
@@ -94,7 +90,7 @@ def expectation(problem: Problem, params: Params) -> tuple[Array, Any]:
 
 def surrogate(problem: Problem, params: Params) -> Surrogate:
     """The E-step, as the function of free coordinates that an M-step maximises."""
-    if not _writes_q(problem.model(params)):
+    if not writes_q(problem.model(params)):
         return Surrogate(problem.loglik(params), completed(problem, params).expand)
     loglik, stats = expectation(problem, params)
 

@@ -41,14 +41,14 @@ def _bracket(
     depth: float,
     limits: tuple[Array | float, Array | float] = (-np.inf, np.inf),
     narrow_enough: float = 0,
-) -> tuple[Array, Array]:
-    """A snug interval that holds the points where `f` is within `depth` of its peak.
+) -> tuple[Array, Array, Array]:
+    """A snug interval that holds all that is within `depth` of the peak of `f`, and that peak.
 
     It widens only while an end is high, as a function's code may not survive wild arguments.
     """
 
     def adjust(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        low, high, peak, rounds, _ = state
+        low, high, _, peak, rounds, _ = state
         grid = jnp.linspace(low, high, _PROBES)
         values = _heights(f, grid)
         peak = jnp.maximum(peak, values.max())
@@ -64,12 +64,13 @@ def _bracket(
         )
         snug = (2 * (last - first) >= _PROBES) | (high - low <= narrow_enough)
         done = (snug & ~falls & ~rises) | (rounds >= _MOST_ROUNDS)
-        return jnp.maximum(low, limits[0]), jnp.minimum(high, limits[1]), peak, rounds + 1, done
+        low, high = jnp.maximum(low, limits[0]), jnp.minimum(high, limits[1])
+        return low, high, grid[values.argmax()], peak, rounds + 1, done
 
     zero = jnp.zeros(())
-    state = (zero + start[0], zero + start[1], zero - jnp.inf, jnp.zeros((), int), zero > 0)
-    low, high, *_ = lax.while_loop(lambda s: ~s[-1], adjust, state)
-    return low, high
+    state = (zero + start[0], zero + start[1], zero, zero - jnp.inf, jnp.zeros((), int), zero > 0)
+    low, high, best, *_ = lax.while_loop(lambda s: ~s[-1], adjust, state)
+    return low, high, best
 
 
 def over_line(f: LogIntegrand, size: int) -> Rule:
@@ -77,11 +78,11 @@ def over_line(f: LogIntegrand, size: int) -> Rule:
 
     For a smooth integrand its error falls exponentially, even with skewed or heavy tails.
     """
-    low, high = _bracket(f, (-4.0, 4.0), 2.0)
-    centre, scale = (low + high) / 2, (high - low) / 2
+    low, high, centre = _bracket(f, (-4.0, 4.0), 2.0)
+    scale = (high - low) / 3
     stretch = lambda t: centre + scale * jnp.sinh(t)
     log_slope = lambda t: jnp.log(scale * jnp.cosh(t))
-    low, high = _bracket(lambda t: f(stretch(t)) + log_slope(t), (-4.0, 4.0), _negligible())
+    low, high, _ = _bracket(lambda t: f(stretch(t)) + log_slope(t), (-4.0, 4.0), _negligible())
     step = (high - low) / size
     t = low + step * (np.arange(size) + 0.5)
     return without_holes(f, Rule(stretch(t), jnp.log(step) + log_slope(t)))
@@ -91,7 +92,9 @@ def over_integers(f: LogIntegrand, lower: Array, upper: Array, size: int) -> Rul
     """Consecutive integers about the peak, or evenly spaced ones if `size` do not span it."""
     near = jnp.clip(0, lower, upper)
     start = jnp.maximum(near - size / 4, lower), jnp.minimum(near + size / 4, upper)
-    low, high = _bracket(lambda u: f(jnp.round(u)), start, _negligible(), (lower, upper), size - 2)
+    low, high, _ = _bracket(
+        lambda u: f(jnp.round(u)), start, _negligible(), (lower, upper), size - 2
+    )
     low = jnp.floor(low)
     # An odd stride samples even and odd integers alike.
     stride = 2 * jnp.floor(jnp.ceil((jnp.ceil(high) - low + 1) / size) / 2) + 1

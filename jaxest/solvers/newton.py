@@ -121,7 +121,9 @@ def _judge(old: _State, new: Local, tol: Array) -> _Trial:
     drift = norm(new.curvature - jnp.eye(len(old.trial), dtype=old.trial.dtype))
     steady = old.pure & (drift < _STEADY)
     actual = new.value - site.local.value
-    noise = old.pure * site.rounding(tol) + eps * jnp.sum(old.ascent.sharpness * jnp.abs(site.point))
+    noise = old.pure * site.rounding(tol) + eps * jnp.sum(
+        old.ascent.sharpness * jnp.abs(site.point)
+    )
     hush = jnp.maximum(_QUIET, 10 * noise)
     quiet = steady & (old.ascent.decrement < hush) & (actual > -hush)
     ratio = jnp.where(finite, jnp.where(quiet, 1, (actual + noise) / (old.gain + noise)), -1)
@@ -165,7 +167,9 @@ def ascend(
 
     def iterate(old: _State) -> _State:
         before, first = old.ascent, old.ascent.iterations < 0
-        tried = _Site(old.trial, evaluate(old.trial, before.basis), before.basis, before.inverse_basis)
+        tried = _Site(
+            old.trial, evaluate(old.trial, before.basis), before.basis, before.inverse_basis
+        )
         trial = _judge(old, tried.local, tol)
         site = choose(trial.accepted | first, tried, old.site)
         point, local, basis, inverse = site
