@@ -59,8 +59,9 @@ def take_in(
     if ragged and not data:
         raise DataError("The batch has no datasets.")
     if ragged:
-        model = model.prepare_data(data[0])[0]
-        data = [model.prepare_data(dataset)[1] for dataset in data]
+        data = list(data)
+        for k, dataset in enumerate(data):  # any dataset may change the model: one with NaN, say
+            model, data[k] = model.prepare_data(dataset)
     else:
         model, data = model.prepare_data(data)
     rowwise = is_rowwise(model)

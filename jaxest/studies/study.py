@@ -1,0 +1,186 @@
+"""Simulation studies."""
+
+import numbers
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxest.core.columns import as_arrays
+from jaxest.core.errors import DataError, EstimationWarning, check_count, check_level, listing
+from jaxest.core.keys import key_data
+from jaxest.core.model import Model
+from jaxest.runtime.tracing import tracing
+from jaxest.studies import runner
+from jaxest.studies.checkpoint import Checkpoint
+from jaxest.studies.estimators import by_name, gather
+from jaxest.studies.identity import claim
+from jaxest.studies.plan import Condition, Plan
+from jaxest.studies.result import Study, cells_of
+from jaxest.studies.truth import scenarios, sizes
+
+
+def study(
+    truth: Any,
+    *,
+    n: Any = None,
+    replicates: int = 1000,
+    key: Any = None,
+    estimators: Any = None,
+    targets: Any = None,
+    design: Any = None,
+    generator: Callable[..., Any] | None = None,
+    model: Any = None,
+    interval: Any = "wald",
+    level: float = 0.95,
+    null: float | Mapping[str, float] = 0.0,
+    checkpoint: str | os.PathLike[str] | None = None,
+    executor: Any = None,
+    chunk_size: int | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Study:
+    """Draw many datasets, analyse each, and measure how the estimators do.
+
+    Args:
+        truth: A model, or a list or dict of models. With a `generator`, a dict of true values by
+            name can stand for a model.
+        n: A sample size or a list of them. Each truth meets each size.
+        replicates: The number of datasets in each condition.
+        key: A JAX key or an integer seed.
+        estimators: One, a list or a dict by name, of: `jx.mle` (the default), `jx.em`, a model to
+            fit, a JAX function of a dataset, or a `jx.Estimator`.
+        targets: Functions of the model, by name, to estimate beside its parameters.
+        design: Covariates and censoring limits: a dataset, or `design(key, n)` to draw them anew.
+        generator: `generator(key, n)` or `generator(key, n, truth)` draws each dataset.
+        model: The model to fit, with its start. By default it is the truth, with every parameter
+            unset that its `start` method fills; the others then start at their true values.
+        interval: "wald", "profile" or "robust", or a list of them.
+        level: The level of the intervals.
+        null: The value, or values by name, that an interval must exclude to count in the power.
+        checkpoint: A directory that keeps each finished chunk. The same call resumes from it.
+        executor: A `concurrent.futures` executor or a Dask client that runs the chunks.
+        chunk_size: The number of replicates in a chunk. It changes no dataset.
+        progress: Whether to show a bar. By default one appears after two seconds.
+        options: Keywords for the verbs among the estimators, such as `fixed` or `restarts`.
+    """
+    plan = make_plan(
+        truth, n, key, estimators, targets, design, generator, model, interval, level, options
+    )
+    return announce(conduct(plan, replicates, null, checkpoint, executor, chunk_size, progress))
+
+
+def make_plan(
+    truth: Any,
+    n: Any,
+    key: Any,
+    estimators: Any,
+    targets: Any,
+    design: Any,
+    generator: Any,
+    model: Any,
+    interval: Any,
+    level: float,
+    options: dict[str, Any],
+) -> Plan:
+    """Check what defines a study's results."""
+    if tracing():
+        raise TypeError(
+            "A study cannot run under jit, vmap or grad. It compiles and batches itself."
+        )
+    check_level(level)
+    truths = scenarios(truth)
+    if generator is not None and design is not None:
+        raise DataError("A generator draws the whole dataset, so it takes no design.")
+    if generator is None and not all(isinstance(item, Model) for item in truths.values()):
+        raise DataError("A dict of true values cannot draw data. Pass generator=, or a model.")
+    if n is None and design is None and generator is None:
+        raise DataError("Give n, the number of rows in each dataset, or a design.")
+    if design is not None and not callable(design):
+        prepared = {label: item.prepare_data(design) for label, item in truths.items()}
+        truths = {label: pair[0] for label, pair in prepared.items()}
+        design = as_arrays(next(iter(prepared.values()))[1])
+        design = jax.tree.map(lambda x: np.array(x) if not isinstance(x, str) else x, design)
+        lengths = {len(x) for x in jax.tree.leaves(design) if np.ndim(x)}
+        n = lengths.pop() if n is None and len(lengths) == 1 else n
+    name_of = lambda fn: getattr(fn, "__name__", "target").replace("<lambda>", "target")
+    targets = {} if targets is None else by_name(targets, name_of)
+    if strangers := [name for name, fn in targets.items() if not callable(fn)]:
+        raise TypeError(f"A target is a function of the model, and {strangers[0]} is not one.")
+    conditions = [Condition(label, size, x) for label, x in truths.items() for size in sizes(n)]
+    named = gather(estimators, model, interval, options)
+    return Plan(conditions, named, targets, generator, design, key_data(key), float(level))
+
+
+def conduct(
+    plan: Plan,
+    replicates: int,
+    null: Any,
+    checkpoint: Any,
+    executor: Any,
+    chunk_size: int | None,
+    progress: bool | None,
+) -> Study:
+    """Run a plan, without a warning."""
+    check_count("replicates", replicates)
+    check_count("chunk_size", 1 if chunk_size is None else chunk_size)
+    _check_null(null)
+    if not (executor is None or hasattr(executor, "submit")):
+        raise TypeError(f"executor must be a concurrent.futures executor, not {executor!r}.")
+    store = None if checkpoint is None else Checkpoint(checkpoint)
+    notes = _notes(plan)
+    if store is not None:
+        claim(store, plan, notes)
+    chunks = runner.run(plan, int(replicates), chunk_size, store, executor, progress)
+    cells = cells_of([condition[:2] for condition in plan.conditions], chunks, replicates)
+    return _with_null(Study(cells, plan.level, null, notes, plan))
+
+
+def _check_null(null: Any) -> None:
+    values = null.values() if isinstance(null, Mapping) else [null]
+    if not all(isinstance(value, numbers.Real) for value in values):
+        raise TypeError(f"null must be a number, or a dict of numbers by name, not {null!r}.")
+
+
+def _with_null(result: Study) -> Study:
+    names = {n for cell in result.cells.values() for x in cell.outcomes.values() for n in x.names}
+    known = names | {name.partition("[")[0] for name in names}
+    if isinstance(result.null, Mapping) and (strangers := sorted(result.null.keys() - known)):
+        raise DataError(f"null names {strangers[0]!r}, but the study has {listing(sorted(names))}.")
+    return result
+
+
+def _notes(plan: Plan) -> tuple[str, ...]:
+    """Say where a fit is told more than the data."""
+    told: dict[str, None] = {}
+    for condition in range(len(plan.conditions)):
+        plan.truth(condition)
+        for name in plan.estimators:
+            told |= dict.fromkeys(plan.start(condition, name)[1])
+    note = (
+        f"Fits start with {listing(list(told))} at the truth, as the model's start method gives "
+        "no value. That flatters a likelihood with several peaks; model= sets another start."
+    )
+    return (note,) if told else ()
+
+
+def announce(result: Study) -> Study:
+    """Warn once if any fit is irregular."""
+    if text := result.irregularity():
+        warnings.warn(text, EstimationWarning, stacklevel=3)
+    return result
+
+
+def load_study(path: str | os.PathLike[str], *, null: float | Mapping[str, float] = 0.0) -> Study:
+    """The replicates that a checkpoint holds so far. It needs none of the study's code."""
+    _check_null(null)
+    store = Checkpoint(path)
+    chunks = list(store.chunks()) if store.manifest else []
+    if not chunks:
+        raise store.refusal("holds no finished chunk of a study.")
+    design = store.manifest["design"]
+    cells = cells_of([(item["scenario"], item["n"]) for item in design["conditions"]], chunks)
+    return _with_null(Study(cells, design["level"], null, tuple(store.manifest["notes"])))

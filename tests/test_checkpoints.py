@@ -1,0 +1,204 @@
+"""Studies that are interrupted, resumed or run by other processes."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scale_jobs as jobs
+from test_sharding import launch
+
+import jaxest as jx
+from jaxest.studies.checkpoint import Checkpoint
+from jaxest.studies.plan import Plan
+
+STORED = Path(__file__).parent / "cases" / "checkpoint_v1"
+
+
+def contents(path):
+    return {file.name: file.read_bytes() for file in path.iterdir()}
+
+
+def assert_same(found, expected):
+    assert found.to_frame().equals(expected.to_frame())
+    assert found.replicates().to_frame().equals(expected.replicates().to_frame())
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The ranges of replicates that are computed, apart from the four that identify a design."""
+    seen, run = [], Plan.run
+
+    def recorded(plan, condition, first, stop):
+        seen.extend([(first, stop)] * (stop != 4))
+        return run(plan, condition, first, stop)
+
+    monkeypatch.setattr(Plan, "run", recorded)
+    return seen
+
+
+def test_a_killed_study_resumes_to_the_same_result(tmp_path, runs):
+    path = tmp_path / "study"
+    with launch("killed", path) as process:
+        try:
+            expected = jobs.rich_study()
+            while not (tmp_path / "stalled").exists() and process.poll() is None:
+                time.sleep(0.05)
+        finally:
+            process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert jx.load_study(path).table["replicates"].max() == 60
+    runs.clear()
+    assert_same(jobs.rich_study(checkpoint=path, chunk_size=100), expected)
+    assert runs == [(60, 160), (160, 200)]
+    assert_same(jx.load_study(path), expected)
+
+
+def test_a_full_disk_and_torn_files_lose_no_other_chunk(tmp_path, monkeypatch, runs):
+    save = np.savez
+
+    def filling(file, **arrays):
+        if arrays["place"][1] == 150:
+            file.write(b"PK")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(file, **arrays)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(np, "savez", filling)
+        jobs.study(checkpoint=tmp_path, chunk_size=50)
+    assert len(contents(tmp_path)) == 4
+    torn, flipped = tmp_path / "chunk-0-0-50.npz", tmp_path / "chunk-0-100-150.npz"
+    torn.write_bytes(torn.read_bytes()[:2000])
+    damaged = bytearray(flipped.read_bytes())
+    damaged[damaged.index(b"0.estimate") + 400] ^= 1
+    flipped.write_bytes(damaged)
+    runs.clear()
+    resumed = jobs.study(checkpoint=tmp_path, chunk_size=50)
+    assert runs == [(0, 50), (100, 150), (150, 200)]
+    assert_same(resumed, jobs.study())
+
+
+def test_a_checkpoint_serves_fewer_or_more_replicates(tmp_path, runs):
+    jobs.study(100, checkpoint=tmp_path, chunk_size=100)
+    fewer = jobs.study(30, checkpoint=tmp_path)
+    more = jobs.study(150, checkpoint=tmp_path, chunk_size=100)
+    assert runs == [(0, 100), (100, 150)]
+    assert_same(fewer, jobs.study(30))
+    assert_same(more, jobs.study(150))
+
+
+def capped(limit=50.0, trim=50.0, power=1.0, **changes):
+    """Each number changes some code, but none of the first replicates."""
+    return {
+        "truth": jx.Exponential(1.0),
+        "n": 8,
+        "replicates": 8,
+        "generator": lambda key, n: jnp.minimum(jax.random.exponential(key, (n,)), limit),
+        "estimators": {"mle": jx.mle, "own": lambda x: 1 / jnp.minimum(x.mean(), trim)},
+        "targets": {"mean": lambda m: jnp.where(m.rate > 99, power, 1 / m.rate)},
+    } | changes
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    path = tmp_path_factory.mktemp("written")
+    jx.study(**capped(), checkpoint=path)
+    return path
+
+
+@pytest.mark.parametrize(
+    "changes, words",
+    [
+        ({"key": 1}, "their key"),
+        ({"n": 9}, "their conditions"),
+        ({"truth": jx.Exponential(1.001)}, "their conditions"),
+        ({"level": 0.9}, "their level"),
+        ({"interval": "robust"}, "their estimators"),
+        ({"limit": 51.0}, "how the data are drawn"),
+        ({"trim": 51.0}, "the estimator own"),
+        ({"power": 2.0}, "the target mean"),
+        ({"max_iter": 99}, "the estimator mle"),
+    ],
+)
+def test_another_design_is_refused_and_the_checkpoint_left_intact(written, changes, words):
+    before = contents(written)
+    with pytest.raises(jx.CheckpointError, match=words):
+        jx.study(**capped(**changes), checkpoint=written)
+    assert contents(written) == before
+
+
+def test_what_is_not_a_checkpoint_of_this_format_is_refused(tmp_path):
+    (tmp_path / "thesis.tex").write_text("draft")
+    with pytest.raises(jx.CheckpointError, match=r"no study\.json"):
+        jobs.study(checkpoint=tmp_path)
+    with pytest.raises(jx.CheckpointError, match="is a file"):
+        jobs.study(checkpoint=tmp_path / "thesis.tex")
+    with pytest.raises(jx.CheckpointError, match="no finished chunk"):
+        jx.load_study(tmp_path / "absent")
+    for text, words in [
+        ('{"form', "damaged"),
+        ('{"format": "jaxest study", "version": 2}', "Upgr"),
+    ]:
+        (tmp_path / "study.json").write_text(text)
+        with pytest.raises(jx.CheckpointError, match=words):
+            jx.load_study(tmp_path)
+
+
+def stored_design(power=1.0):
+    """The study in the stored checkpoint. Neither may change: users' checkpoints are like it."""
+    return {
+        "truth": [jx.Exponential(1.0), jx.Exponential(2.0)],
+        "n": 8,
+        "key": 5,
+        "generator": lambda key, n, truth: jax.random.exponential(key, (n,)) ** power / truth.rate,
+        "estimators": {"mle": jx.mle, "unbiased": lambda x: 7 / x.sum()},
+    }
+
+
+def test_a_checkpoint_of_version_1_opens_and_resumes(tmp_path, runs):
+    assert json.loads((STORED / "study.json").read_text())["version"] == 1
+    path = shutil.copytree(STORED, tmp_path / "copy")
+    assert jx.load_study(path).table["replicates"].tolist() == [10] * 4
+    with pytest.raises(jx.CheckpointError, match="another study"):
+        jx.study(**stored_design(power=1.1), checkpoint=path)
+    resumed = jx.study(**stored_design(), replicates=16, checkpoint=path)
+    assert runs == [(10, 16)] * 2
+    exact = [8 / resumed.dataset(k, 1).sum() for k in range(16)]
+    np.testing.assert_allclose(resumed.cells[1].outcomes["mle"].estimate[:, 0], exact, 1e-6)
+
+
+def test_threads_agree_and_pass_on_an_error():
+    with ThreadPoolExecutor(2) as pool:
+        assert_same(jobs.study(executor=pool), jobs.study())
+        with pytest.raises(jx.ModelError, match="what it estimates"):
+            jobs.study(executor=pool, estimators=lambda data: data["time"][0])
+
+
+def test_dask_agrees_though_a_worker_is_killed_midway(tmp_path, monkeypatch):
+    from distributed import Client, LocalCluster
+
+    save, waiting = Checkpoint.save, []
+
+    def save_then_kill(checkpoint, chunk):
+        save(checkpoint, chunk)
+        if not waiting:
+            waiting.append(sum(map(len, client.processing().values())))
+            os.kill(cluster.workers[0].pid, signal.SIGKILL)
+
+    monkeypatch.setattr(Checkpoint, "save", save_then_kill)
+    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    options |= {"scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}}
+    with LocalCluster(n_workers=2, **options) as cluster, Client(cluster) as client:
+        found = jobs.rich_study(replicates=600, executor=client, checkpoint=tmp_path, chunk_size=5)
+    assert waiting[0] > 0
+    np.testing.assert_allclose(
+        jobs.estimates(found), jobs.estimates(jobs.rich_study(replicates=600)), 1e-9
+    )
