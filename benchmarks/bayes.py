@@ -57,7 +57,7 @@ def regression():
         numpyro.sample("y", dist.Normal(data["x"] @ beta, scale), obs=data["y"])
 
     def peer(**options):
-        run = jax.jit(_sampler(model, 500, 1000, 4, **options))
+        run = jax.jit(_sampler(model, 1000, 1000, 4, **options))
         return Contender(lambda: joined(run(jax.random.key(0), data)))
 
     def compare(ours, theirs):
@@ -92,7 +92,7 @@ def many():
         numpyro.factor("time", Lifetime(shape=shape, scale=scale).log_prob(time).sum())
 
     def means(key, time):
-        draws = _sampler(model, 500, 1000, 1)(key, time)
+        draws = _sampler(model, 1000, 1000, 1)(key, time)
         return jnp.stack([draws["shape"].mean(), draws["scale"].mean()])
 
     run, keys = jax.jit(jax.vmap(means)), jax.random.split(jax.random.key(0), 50)

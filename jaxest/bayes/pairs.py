@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxest.bayes.conjugate import conjugate
 from jaxest.bayes.priors import InverseWishart, NormalInverseGamma, NormalInverseWishart, as_matrix
+from jaxest.models.censored import Censored
 from jaxest.models.families import (
     Bernoulli,
     Beta,
@@ -22,6 +23,8 @@ from jaxest.models.families import (
     Normal,
     Poisson,
 )
+from jaxest.models.regression import Regression
+from jaxest.models.regression_links import LINKS
 from jaxest.solvers.linalg import cholesky_pair
 
 Total = Callable[[Callable[[Any], Any]], Any]
@@ -64,6 +67,28 @@ def _poisson(model: Any, prior: Gamma, total: Total) -> tuple[Gamma, Array]:
 @conjugate(Gamma, "rate", Gamma)
 def _waiting(model: Any, prior: Gamma, total: Total) -> tuple[Gamma, Array]:
     return _gamma(prior, *total(lambda row: (getattr(model, "shape", 1.0), _value(row))))
+
+
+@conjugate(Censored, "rate", Gamma, when=lambda model: type(model.family) is Exponential)
+def _censored(model: Censored, prior: Gamma, total: Total) -> tuple[Gamma, Array]:
+    """A row adds `events * log(rate) - exposure * rate`, however the data spell its censoring.
+
+    At a huge rate the two derivatives give these without cancelling. Left or interval censoring
+    has another form, which the check of every update detects.
+    """
+    rate = 2.0 ** (jnp.finfo(float).nmant + 8)
+
+    def stats(row: Any) -> tuple[Array, Array]:
+        slope = jax.grad(lambda r: model.replace(family=Exponential(r)).log_prob(row).sum())
+        first, second = jax.jvp(slope, (rate,), (rate,))
+        return -second * rate, -second - first
+
+    return _gamma(prior, *total(stats))
+
+
+def _linear(model: Regression) -> bool:
+    links = [(predictor.name, predictor.link) for predictor in model.predictors]
+    return type(model.family) is Normal and links == [("loc", LINKS["identity"])]
 
 
 def _observation(model: Any, row: Any) -> tuple[Array, Array]:
@@ -112,6 +137,16 @@ def _normal(model: Any, prior: Normal, total: Total) -> tuple[Normal, Array]:
     return Normal(mean[0], model.scale * jnp.sqrt(inverse[0, 0])), weight[0]
 
 
+@conjugate(Regression, "loc", Normal, when=_linear)
+@conjugate(Regression, "loc", MultivariateNormal, when=_linear)
+def _coefficients(model: Regression, prior: Any, total: Total) -> tuple[Any, Array]:
+    size, variance = _size(model), model.family.scale**2
+    root = cholesky_pair(as_matrix(prior.scale**2, size) if type(prior) is Normal else prior.cov)[1]
+    loc = jnp.broadcast_to(prior.loc, (size,))
+    mean, _, inverse, weights = _least_squares(model, loc, variance * root @ root.T, total)
+    return MultivariateNormal(mean, variance * inverse), weights
+
+
 @conjugate(Normal, "scale", InverseGamma, on_variance=True)
 def _variance(model: Any, prior: InverseGamma, total: Total) -> tuple[InverseGamma, Array]:
     count, squares = _squares(model, model.loc, total)
@@ -120,6 +155,7 @@ def _variance(model: Any, prior: InverseGamma, total: Total) -> tuple[InverseGam
 
 
 @conjugate(Normal, ("loc", "scale"), NormalInverseGamma, on_variance=True)
+@conjugate(Regression, ("loc", "scale"), NormalInverseGamma, on_variance=True, when=_linear)
 def _normal_inverse_gamma(model: Any, prior: NormalInverseGamma, total: Total) -> tuple[Any, Any]:
     size = _size(model)
     loc, precision = jnp.broadcast_to(prior.loc, (size,)), as_matrix(prior.precision, size)

@@ -130,6 +130,12 @@ class _Pass(NamedTuple):
     order: np.ndarray
 
 
+def _outer_sum(terms: np.ndarray) -> np.ndarray:
+    """From (datasets, nodes, axes), the sum over the axes at each node of the whole grid."""
+    add = lambda sums, more: (sums[..., None] + more[:, None]).reshape(len(terms), -1)
+    return functools.reduce(add, np.moveaxis(terms, -1, 0))
+
+
 def _integrate(
     problems: Batch[Problem],
     members: np.ndarray,
@@ -141,19 +147,21 @@ def _integrate(
     count, size = grid.centre.shape
     cube = (nodes,) * size
     white, slopes = grid.stretched(((np.arange(nodes) + 0.5) / nodes)[:, None])
-    along = lambda x, k: x.reshape(count, *np.where(np.arange(size) == k, nodes, 1), -1)
-    points = sum(along(white[..., k, None] * grid.basis[:, None, :, k], k) for k in range(size))
-    points = points.reshape(count, -1, size) + grid.centre[:, None]
+    points = np.empty((count, nodes**size, size))
+    for k in range(size):
+        steps = white * grid.basis[:, None, k]
+        steps[..., 0] += grid.centre[:, k, None]
+        points[..., k] = _outer_sum(steps)
     height, _, values = evaluate(problems, members, points, grid.box)
-    volume = sum(along(slopes[..., k], k) for k in range(size)).reshape(count, -1)
-    weights, log_sum = normalised(height + volume)
+    weights, log_sum = normalised(height + _outer_sum(slopes))
     log_evidence = log_sum + np.linalg.slogdet(grid.basis)[1] - size * np.log(nodes)
 
     # Each integrand is scaled so that its error is on the scale of the tolerance.
     rows, elements = np.arange(count), values.shape[-1]
     likeliest = values[rows, height.argmax(1)]
-    offsets = np.ascontiguousarray((values - likeliest[:, None]).mT)
-    np.clip(np.nan_to_num(offsets, copy=False), -1e150, 1e150, out=offsets)
+    offsets = np.subtract(values.mT, likeliest[..., None], order="C")
+    if not np.isfinite(np.vdot(offsets, offsets)):
+        np.clip(np.nan_to_num(offsets, copy=False), -1e150, 1e150, out=offsets)
     shift = (offsets @ weights[..., None]) * (order > 0)[..., None]
     offsets -= shift
     terms = np.empty((count, 1 + 2 * elements, len(weights.T)))
@@ -189,9 +197,8 @@ def _integrate(
     )
     span, tail, heavy = _respan(grid, profiles, places, roughness)
     limits = float_range(problems.groups[0].layout, grid.box)[:, None]
-    reach = np.abs(points).reshape(count, -1).max(1) > np.abs(limits).min((1, 2, 3))
     endless = (np.abs(white).max((1, 2)) > 1e12) & (profiles[:, :, 0, [0, -1]].max((1, 2)) > _TAIL)
-    if reach.any():
+    if max(points.max(), -points.min()) > np.abs(limits).min():
         beyond = ((points < limits[..., 0]) | (points > limits[..., 1])).any(-1)
         endless |= np.sum(weights * beyond, 1) > 1e-2
         tail = np.maximum(tail, np.sum(weights * beyond, 1))
@@ -237,11 +244,8 @@ def quadrature(problems: Batch[Problem], members: np.ndarray, found: Survey) -> 
     grid, level = _first_grid(problems, found), np.zeros(count, int)
     order, span = np.full((count, elements), 2), grid.span.copy()
     mean, sd = np.full((2, count, elements), np.nan)
-    log_evidence, error, nodes = (
-        np.full(count, np.nan),
-        np.full(count, np.inf),
-        np.zeros(count, int),
-    )
+    log_evidence, error = np.full((2, count), np.nan)
+    nodes = np.zeros(count, int)
     finding, active = np.full(count, Finding.UNRESOLVED), np.ones(count, bool)
     last_chances = np.full(count, 2)
     for _ in range(30):
