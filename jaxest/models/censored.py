@@ -11,7 +11,8 @@ from jax import Array
 from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.model import const
 from jaxest.models.censored_data import Between, Flagged
-from jaxest.models.censored_em import conditional_stats
+from jaxest.models.censored_em import conditional_stats, possible_values
+from jaxest.models.censored_tails import log_cdf, log_sf
 from jaxest.models.regression import Regression
 from jaxest.models.wrapper import Wrapper, as_limit, innermost, only, per_row, require_tails, start
 
@@ -77,8 +78,9 @@ class Censored(Wrapper):
 
     def defines(self, method: str) -> bool:
         if method in ("expected_stats", "m_step"):
-            family = self.family
-            return all(map(family.defines, ("expected_stats", "m_step", "sample")))
+            return all(map(self.family.defines, ("expected_stats", "m_step", "sample")))
+        if method in ("complete_log_prob", "latent"):  # EM with a numerical M-step
+            return not self.defines("m_step")
         return super().defines(method)
 
     def given(self, row: Any) -> Any:
@@ -165,10 +167,10 @@ class Censored(Wrapper):
         return f"{needs}, with censoring flags of 0 or 1, and no lower bound above its upper one"
 
     def log_cdf(self, x: Array) -> Array:
-        return self.family.log_cdf(x)
+        return log_cdf(self.family, x)
 
     def log_sf(self, x: Array) -> Array:
-        return self.family.log_sf(x)
+        return log_sf(self.family, x)
 
     def expected_value(self, row: Any = None) -> Array:
         """The mean of the true value, as if nothing were censored."""
@@ -223,6 +225,12 @@ class Censored(Wrapper):
         if isinstance(self.family, Regression):
             return self.family.normal_stats(row, density)
         return conditional_stats(self.family, density, observation.point(), observation.is_exact())
+
+    def complete_log_prob(self, row: Any, z: Array) -> Array:
+        return self.given(row).family.log_prob(z)
+
+    def latent(self, row: Any) -> Any:
+        return possible_values(self.given(row).family, self.read(row), self.inclusive)
 
     def m_step(self, stats: Any) -> Self:
         return self.replace(family=self.family.m_step(stats))

@@ -1,4 +1,4 @@
-"""The E-step of a censored row, for any family whose M-step is closed."""
+"""The E-step of a censored row, exact where the M-step is closed, and else by quadrature."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +9,10 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from jaxest.core.latent_domains import Continuous, Count
 from jaxest.core.layout import params_of, with_params
 from jaxest.models.regression_predictor import solve_normal_equations
+from jaxest.models.wrapper import innermost
 
 _PROBES = 32
 
@@ -44,3 +46,16 @@ def conditional_stats(
     slopes = jax.vmap(solve_normal_equations, (None, 1))(scores.T @ scores, scores.T @ stats)
     mean = centre[len(flat) :] + slopes @ (score(log_prob) - centre[: len(flat)])
     return unflatten(jnp.where(exact, own, mean))
+
+
+def possible_values(family: Any, observation: Any, inclusive: bool) -> Continuous | Count:
+    """Where the true value of a row may lie, for quadrature or a sum."""
+    lower, upper = observation.bounds(family, inclusive)
+    least, most = getattr(innermost(family), "edges", (-np.inf, np.inf))
+    discrete = getattr(family, "discrete", False)
+    if discrete:
+        lower, upper, least = jnp.floor(lower) + 1, jnp.floor(upper), 0
+    exact, value = observation.is_exact(), observation.point()
+    lower = jnp.where(exact, value, jnp.maximum(lower, least))
+    upper = jnp.where(exact, value, jnp.minimum(upper, most))
+    return Count(lower, upper) if discrete else Continuous(lower, upper)

@@ -185,6 +185,12 @@ class Regression(Wrapper):
     def expected_value(self, row: Any = None) -> Array:
         return self.given(row).expected_value(self._family_row(row))
 
+    def log_cdf(self, x: Array) -> Array:
+        raise ModelError("A regression's tails depend on the row: model.given(row).log_cdf(x).")
+
+    def log_sf(self, x: Array) -> Array:
+        raise ModelError("A regression's tails depend on the row: model.given(row).log_sf(x).")
+
     def _family_row(self, row: Any) -> Any:
         """What the family sees of a row whose response may be absent: a binomial's trials, say."""
         if isinstance(self.response, tuple):
