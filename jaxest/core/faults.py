@@ -1,5 +1,7 @@
 """Say what is wrong with a dataset, a start or a likelihood that is not finite."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,8 @@ from jaxest.core.columns import column_names
 from jaxest.core.errors import listing, rows_named
 from jaxest.core.form import is_missing
 from jaxest.core.problem import Problem
-from jaxest.runtime.lanes import call
+from jaxest.numerics.jaxprs import used_inputs
+from jaxest.runtime.kernels import call
 from jaxest.runtime.mesh import on_host
 from jaxest.solvers.derivatives import expand
 
@@ -24,10 +27,11 @@ def _names(problem: Problem) -> list[str]:
     return [names[k] for k in problem.form.used]
 
 
-def row_contents(problem: Problem, row: int) -> str:
-    """The values that the model reads in a row, in words."""
+def row_contents(problem: Problem, row: int, shown: list[bool] | None = None) -> str:
+    """The values that the model reads in a row, or the `shown` ones, in words."""
     show = lambda x: np.array2string(np.asarray(x), threshold=6, formatter={"all": "{:g}".format})
     pairs = list(zip(_names(problem), map(on_host, problem.columns), strict=True))
+    pairs = list(itertools.compress(pairs, shown)) if shown and any(shown) else pairs
     return listing(
         [f"{'the value' if n == 'the data' else n} is {show(x[row])}" for n, x in pairs if x.ndim]
     )
@@ -61,9 +65,12 @@ def describe_data(problem: Problem) -> str | None:
     if found := rows.get("support", []):
         model = problem.model(problem.layout.unravel(problem.values))
         needs = model.describe_support()
+        row = [on_host(column)[0] for column in problem.columns]
+        tested = jax.make_jaxpr(lambda r: model.in_support(problem.form.assemble(r)))(row)
+        contents = row_contents(problem, found[0], used_inputs(tested.jaxpr))
         return (
             f"The data are outside the support of {type(model).__name__} at {rows_named(found)}: "
-            f"in row {found[0]}, {row_contents(problem, found[0])}."
+            f"in row {found[0]}, {contents}."
             + (f" The response must be {needs}." if needs else "")
         )
     if found := rows.get("index", []):

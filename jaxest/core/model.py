@@ -117,6 +117,11 @@ class Model(eqx.Module):
                 field.kw_only = not cls.__dict__.get("positional_fields", False)
             setattr(cls, name, field)
 
+    def __getattribute__(self, name: str) -> Any:
+        # Equinox makes a pytree of each bound method, which takes longer than a small fit.
+        plain = name in ("defines", "prepare_data")
+        return (object if plain else eqx.Module).__getattribute__(self, name)
+
     @property
     def revises_start(self) -> bool:
         """Whether `start` may replace set values too, as where components begin identical."""

@@ -14,6 +14,7 @@ from jaxest.core.form import Form, is_missing, log_density
 from jaxest.core.latent import refinement
 from jaxest.core.layout import Layout, Params
 from jaxest.numerics.hazards import indexes_fit, with_finite_derivatives
+from jaxest.numerics.vector_math import vectorised
 from jaxest.runtime.lanes import Load
 from jaxest.solvers.derivatives import Local, expand
 
@@ -40,6 +41,7 @@ class Problem:
     penalties: tuple[Callable[[Params, Any], Array], ...]
     form: Form = dataclasses.field(metadata={"static": True})
     careful: bool = dataclasses.field(default=False, metadata={"static": True})
+    bulk: bool = dataclasses.field(default=False, metadata={"static": True})
     shards: int = dataclasses.field(default=1, metadata={"static": True})
 
     def replace(self, **changes: Any) -> "Problem":
@@ -101,7 +103,13 @@ class Problem:
             with refinement(self.form.refinement):
                 return log_density(self.model(params), data, self.form.rowwise)
 
-        return (with_finite_derivatives(plain) if self.careful else plain)(params, columns)
+        if self.careful:
+            return with_finite_derivatives(plain)(params, columns)
+        return self.quickened(lambda columns: plain(params, columns))(columns)
+
+    def quickened(self, fn: Callable[[tuple[Array, ...]], Any]) -> Callable[..., Any]:
+        """A function of rows, with vectorised logarithms if there is work enough to repay them."""
+        return vectorised(fn) if self.bulk else fn
 
     def terms(self, params: Params) -> Array:
         """The unweighted log density of each stored row, or the model's own terms."""

@@ -13,7 +13,7 @@ from jaxest.core.keys import key_data
 from jaxest.estimate.fit import Fit, Source
 from jaxest.estimate.messages import impossible_rows
 from jaxest.estimate.pipeline import Run
-from jaxest.estimate.solution import MAX_ITER, Reason, Settings, Solution, Status, default_tolerance
+from jaxest.estimate.solution import MAX_ITER, Reason, Settings, Solution, Status, all_regular, default_tolerance
 from jaxest.runtime.tracing import tracing
 
 
@@ -103,7 +103,7 @@ def assemble(intake: Intake, run: Run, solution: Solution, method: str, history:
 
 def announce(fit: Fit) -> Fit:
     """Outside a trace, raise on a single fit's bad input, and warn once of anything irregular."""
-    if tracing() or (fit.solution.reason == Reason.PEAK).all():
+    if tracing() or all_regular(fit.solution):
         return fit
     if fit.batched:
         first = int(np.argmax(fit.status != Status.MAXIMUM))

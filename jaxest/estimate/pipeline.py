@@ -12,10 +12,13 @@ from jaxest.estimate.climb import climb, climb_lightly, relabel
 from jaxest.estimate.implicit import attach
 from jaxest.estimate.path import diagnose
 from jaxest.estimate.refine import refined
-from jaxest.estimate.solution import DENSE_LIMIT, LIGHT_SIZE, Reason, Settings, Solution, among
+from jaxest.estimate.solution import DENSE_LIMIT, LIGHT_SIZE, Reason, Settings, Solution, all_regular, among
 from jaxest.estimate.starts import seek
 from jaxest.runtime.batch import Batch
+from jaxest.runtime.lanes import is_accelerator, local_devices
 from jaxest.runtime.tracing import namespace, tracing
+
+_BULK_ROWS = 50_000
 
 
 @dataclasses.dataclass
@@ -32,10 +35,14 @@ class Run:
         self.members = np.repeat(self.datasets, self.restarts)
         self.problem = self.batch.groups[0]
         self.careful = self.problem.careful
+        self.bulk = len(self.members) * self.problem.rows >= _BULK_ROWS
+        self.bulk = self.bulk and not is_accelerator(local_devices()[0])
 
     def _problems(self) -> Batch[Problem]:
         batch = lax.stop_gradient(self.batch) if tracing() else self.batch
-        return batch.transform(lambda p: p.replace(careful=True)) if self.careful else batch
+        if self.careful:
+            return batch.transform(lambda problem: problem.replace(careful=True))
+        return batch.transform(lambda problem: problem.replace(bulk=True)) if self.bulk else batch
 
     def numbers(self) -> np.ndarray:
         """Which restart each item is."""
@@ -72,7 +79,7 @@ class Run:
             if certain or self.problem.layout.free_size > DENSE_LIMIT:
                 return start
         solution = self.map(climb, start, self.settings)
-        if not (tracing() or self.relabels) and (solution.reason == Reason.PEAK).all():
+        if not (tracing() or self.relabels) and all_regular(solution):
             return solution
         if self.problem.layout.free_size == 0:
             return solution

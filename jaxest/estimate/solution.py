@@ -71,9 +71,9 @@ STATUS_OF = _statuses()
 
 def among(code: Any, *choices: int) -> Any:
     """Whether a code, or each in an array of them, is one of `choices`."""
-    found = code == choices[0]
+    found = code == int(choices[0])  # NumPy is slow to compare with an enum
     for choice in choices[1:]:
-        found = found | (code == choice)
+        found = found | (code == int(choice))
     return found
 
 
@@ -125,6 +125,11 @@ class Settings:
     key: Any = None
     restarts: bool = dataclasses.field(default=False, metadata={"static": True})
     optimizer: Any = dataclasses.field(default=None, metadata={"static": True})
+
+
+def all_regular(solution: Solution) -> bool:
+    """Whether every fit is at a regular peak."""
+    return not np.count_nonzero(solution.reason - int(Reason.PEAK))
 
 
 def moved(

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -12,13 +11,11 @@ import numpy as np
 from jax import lax
 from tqdm.auto import tqdm
 
-from jaxest.runtime.mesh import is_spread, on_host
+from jaxest.runtime.kernels import Kernel, call, compiled
+from jaxest.runtime.mesh import is_spread
 from jaxest.runtime.tracing import tracing
 
-Kernel = Callable[..., Any]
 
-# YNNPACK's fusions are slower than XLA's own loops on the small reductions of a likelihood.
-_COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 _MAX_CHUNK = 1024
 _CHUNK_WORK = 1 << 19  # numbers per pass over a chunk; a chunk then takes some milliseconds
 _ACCELERATOR_WORK = 1 << 26
@@ -30,18 +27,6 @@ class Load(NamedTuple):
 
     work: int
     lanes: int
-
-
-@functools.lru_cache(maxsize=512)
-def _jitted(kernel: Kernel) -> Kernel:
-    return jax.jit(kernel, compiler_options=_COMPILER_OPTIONS)
-
-
-def call(kernel: Kernel, *args: Any) -> Any:
-    """Run a kernel once, compiled. Outside a trace the results are NumPy arrays."""
-    if tracing():
-        return kernel(*args)
-    return jax.tree.map(on_host, _jitted(kernel)(*args))
 
 
 def workers() -> int:
@@ -102,12 +87,12 @@ def run_items(
     size = next(len(i) for i in index if i is not None)
     pairs = list(zip(leaves, index, strict=True))
 
-    def alone(item: int) -> Any:
+    def alone(item: int, lead: tuple[int, ...] = ()) -> Any:
         single = [x if i is None else x[i[item]] for x, i in pairs]
-        return call(kernel, *jax.tree.unflatten(structure, single))
+        return call(kernel, *structure.unflatten(single), lead=lead)
 
     if size == 1:
-        return jax.tree.map(lambda r: r[None], alone(0))
+        return alone(0, (1,))
     if not tracing() and any(i is None and is_spread(x) for x, i in pairs):
         # One item already occupies every device, and all processes must keep the same order.
         return jax.tree.map(lambda *r: np.stack(r), *map(alone, range(size)))
@@ -127,7 +112,7 @@ def run_items(
         picked = [x if i is None else jnp.asarray(x)[i[items]] for x, i in pairs]
         return jax.tree.map(lambda r: r[:size], looped(len(items) // lanes, *picked))
 
-    compiled = _jitted(looped)
+    program = compiled(looped)
     shared = [[jax.device_put(x, d) if i is None else None for x, i in pairs] for d in devices]
     stride = min(chunk, lanes * -(-size // (lanes * 2 * threads)))
 
