@@ -121,7 +121,7 @@ def run_items(
         turn = first // stride % len(devices)
         picked = [h if i is None else _take(x, i[items]) for (x, i), h in zip(pairs, shared[turn])]  # noqa: B905
         # The count decides the device even for a kernel that shares nothing.
-        return compiled(jax.device_put(np.int32(-(-count // lanes)), devices[turn]), *picked)
+        return program(jax.device_put(np.int32(-(-count // lanes)), devices[turn]), *picked)
 
     # An empty chunk compiles the kernel once, before the threads could each do so.
     results = jax.tree.map(lambda r: np.empty((size, *r.shape[1:]), r.dtype), launch(0, 0))
