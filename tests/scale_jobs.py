@@ -106,10 +106,11 @@ def as_one_of_two_processes(number, port):
     found = fits({name: column[own] for name, column in rows().items()}, jx.shard)
     sharding = jax.NamedSharding(jax.make_mesh((2,), ("data",)), jax.P("data"))
     x = np.arange(1.0, 51.0) + 50 * number
-    fit = jx.mle(jx.Exponential(), jax.make_array_from_process_local_data(sharding, x))
+    fit = jx.em(jx.Exponential(), jax.make_array_from_process_local_data(sharding, x))
     column = fit.problems.groups[0].columns[0]
+    mean = jx.derive(fit, lambda m: 1 / m.rate)
     found["own share"] = len(column.addressable_shards[0].data) / len(column)
-    found["global array"], found["plain"] = [fit.params["rate"], fit.nobs.item()], [1 / 50.5, 100]
+    found["global array"], found["plain"] = [mean.value, mean.se], [50.5, 5.05]
     try:
         jx.mle(jx.Exponential(1 / x.mean()), jx.shard(x))
     except jx.DataError as error:

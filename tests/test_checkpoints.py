@@ -12,8 +12,10 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 import pytest
 import scale_jobs as jobs
+from distributed import Client, LocalCluster
 from test_sharding import launch
 
 import jaxest as jx
@@ -183,8 +185,6 @@ def test_threads_agree_and_pass_on_an_error():
 
 
 def test_dask_agrees_though_a_worker_is_killed_midway(tmp_path, monkeypatch):
-    from distributed import Client, LocalCluster
-
     save, waiting = Checkpoint.save, []
 
     def save_then_kill(checkpoint, chunk):
@@ -197,6 +197,9 @@ def test_dask_agrees_though_a_worker_is_killed_midway(tmp_path, monkeypatch):
     options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
     options |= {"scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}}
     with LocalCluster(n_workers=2, **options) as cluster, Client(cluster) as client:
+        own = [psutil.Process(pid) for pid in (None, *(w.pid for w in cluster.workers.values()))]
+        listening = [c for process in own for c in process.net_connections() if not c.raddr]
+        assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
         found = jobs.rich_study(replicates=600, executor=client, checkpoint=tmp_path, chunk_size=5)
     assert waiting[0] > 0
     np.testing.assert_allclose(

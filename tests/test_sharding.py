@@ -62,7 +62,7 @@ def test_two_processes_agree_with_one(single):
         assert found["own share"] == 0.5
         assert "differ in their model" in found["another start"]
         assert "missing value" in found["bad data"]
-        np.testing.assert_allclose(found["global array"], found["plain"], 1e-9)
+        np.testing.assert_allclose(found["global array"], found["plain"], 1e-6)
 
 
 def test_only_one_dataset_of_independent_rows_is_sharded():

@@ -248,6 +248,7 @@ def test_a_function_that_jax_cannot_trace_runs_on_each_replicate():
     }
     targets = {"q": lambda m: 1 - m.p}
     result = jx.study(jx.Bernoulli(0.4), n=N, replicates=6, estimators=estimators, targets=targets)
+    assert "cannot trace single, numpy and masked" in result.summary().replace("\n", " ")
     bias = result.table["bias"][0]
     np.testing.assert_allclose(result.table["bias"], [bias, -bias] * 4, 1e-4)
     np.testing.assert_allclose(result.table["width"][:4], result.table["width"][0], 1e-3)

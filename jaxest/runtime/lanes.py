@@ -15,7 +15,6 @@ from jaxest.runtime.kernels import Kernel, call, compiled
 from jaxest.runtime.mesh import is_spread
 from jaxest.runtime.tracing import tracing
 
-
 _MAX_CHUNK = 1024
 _CHUNK_WORK = 1 << 19  # numbers per pass over a chunk; a chunk then takes some milliseconds
 _ACCELERATOR_WORK = 1 << 26

@@ -162,7 +162,8 @@ class Calibration(Study):
             if self.plan and {e.interval_name for e in self.plan.estimators.values()} == {"wald"}:
                 text += " Try interval='profile'."
         else:
-            text = f"{claim} can be trusted here, if the model is right: each covers {least:g} or more."
+            text = f"{claim} can be trusted here, if the model is right"
+            text += f": each covers at least {least:g}."
         count = table["replicates"]
         clear = np.abs(coverage - least) > 2 * np.sqrt(least * (1 - least) / count)
         if not (clear[coverage < least].any() if short else clear.all()):

@@ -1,5 +1,6 @@
 """Finished chunks of a study on disk. docs/checkpoints.md specifies the format."""
 
+import contextlib
 import json
 import os
 import uuid
@@ -92,6 +93,7 @@ class Checkpoint:
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(self.path / name)
+            _sync(self.path)
         except OSError as error:
             error.add_note(f"The chunks already in {self.path} are intact; the same call resumes.")
             raise
@@ -117,3 +119,13 @@ class Checkpoint:
             outcomes[estimator["name"]] = Outcome(tuple(names.tolist()), *rest)
         condition, first, stop = arrays["place"].tolist()
         return Chunk(condition, first, stop, outcomes)
+
+
+def _sync(directory: Path) -> None:
+    """Make a rename outlast a power cut, on the systems that can."""
+    with contextlib.suppress(OSError):
+        handle = os.open(directory, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)

@@ -154,17 +154,23 @@ def _with_null(result: Study) -> Study:
 
 
 def _notes(plan: Plan) -> tuple[str, ...]:
-    """Say where a fit is told more than the data."""
+    """Say where a fit is told more than the data, and which estimators are not compiled."""
     told: dict[str, None] = {}
     for condition in range(len(plan.conditions)):
         plan.truth(condition)
         for name in plan.estimators:
             told |= dict.fromkeys(plan.start(condition, name)[1])
-    note = (
-        f"Fits start with {listing(list(told))} at the truth, as the model's start method gives "
-        "no value. That flatters a likelihood with several peaks; model= sets another start."
-    )
-    return (note,) if told else ()
+    functions = [name for name, item in plan.estimators.items() if not item.takes_batches]
+    slow = [name for name in functions if not plan.analysis(0, name, plan.datasets(0, 0, 2))]
+    notes = []
+    if told:
+        notes.append(
+            f"Fits start with {listing(list(told))} at the truth, for want of a start method. "
+            "That flatters a likelihood with several peaks; model= sets another start."
+        )
+    if slow:
+        notes.append(f"JAX cannot trace {listing(slow)}, which ran on one replicate at a time.")
+    return tuple(notes)
 
 
 def announce(result: Study) -> Study:
