@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +13,21 @@ from jaxest.core.intake import take_in
 from jaxest.core.model import Model
 from jaxest.core.problem import Problem
 from jaxest.estimate.climb import relabel, started
-from jaxest.estimate.em_map import em_step, require_steps
+from jaxest.estimate.em_map import em_step, maximises_numerically, require_steps
+from jaxest.estimate.em_peak import certify, free_chart
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.mle import announce, assemble, prepare
 from jaxest.estimate.pipeline import Run
-from jaxest.estimate.solution import Mark, Reason, Settings, Solution, among, moved
-from jaxest.runtime.tracing import namespace
-from jaxest.solvers.fixed_point import Chart, iterate
+from jaxest.estimate.solution import LIGHT_SIZE, Mark, Reason, Settings, Solution, among, moved
+from jaxest.numerics.hoisting import hoisted
+from jaxest.runtime.tracing import namespace, tracing
+from jaxest.solvers.fixed_point import iterate
 
 _CHEAP_NEWTON = 30  # up to this many parameters, a Newton step costs only a few EM steps
 _ACCELERATED_STEPS = 1000
+_ROUGH_GAIN = 3e-2
+_RACE_MARGIN = 10.0  # a restart that has slowed this far below another is not taken further
+_STILL_CLIMBING = 1e-7
 
 
 @jax.tree_util.register_dataclass
@@ -37,16 +42,22 @@ class _Plan:
     relabels: bool = dataclasses.field(metadata={"static": True})
 
 
-def expect_and_maximise(
-    problem: Problem, start: Solution | Array, plan: _Plan
-) -> tuple[Solution, Array, Array]:
-    """EM from a start: the unfinished solution, the trace, and any drop that a step caused."""
+class _Stop(NamedTuple):
+    """Where EM stopped: the unfinished solution, and the `Orbit`'s account of the way there."""
+
+    solution: Solution
+    trace: Any
+    gain: Any
+    drop: Any
+
+
+def expect_and_maximise(problem: Problem, start: Solution | Array, plan: _Plan) -> _Stop:
+    """EM from a start."""
     solution, layout = started(problem, start, plan.settings), problem.layout
-    natural = lambda free: layout.ravel(problem.params(free))
-    chart = Chart(layout.evaluable, natural, jnp.asarray(layout.logarithmic))
+    chart = free_chart(problem)
     orbit = iterate(
-        lambda values: em_step(problem, values),
-        natural(solution.free) if plan.settings.restarts else solution.values,
+        hoisted(lambda values: em_step(problem, values), solution.values),
+        chart.from_free(solution.free) if plan.settings.restarts else solution.values,
         jnp.where(solution.reason == Reason.UNFINISHED, plan.max_steps, 0),
         plan.least_gain,
         plan.patience,
@@ -58,7 +69,8 @@ def expect_and_maximise(
     )
     values = jnp.where(solution.reason == Reason.BAD_START, solution.values, orbit.point)
     solution = solution._replace(values=values, iterations=orbit.steps)
-    return relabel(problem, solution, None) if plan.relabels else solution, orbit.trace, orbit.drop
+    solution = relabel(problem, solution, None) if plan.relabels else solution
+    return _Stop(solution, orbit.trace, orbit.gain, orbit.drop)
 
 
 def _keeps_height(problem: Problem, solution: Solution, _: None) -> Array:
@@ -116,37 +128,115 @@ def em(
 def solve_by_em(run: Run, accelerate: bool = True, trace: bool = False) -> tuple[Solution, Any]:
     """Run EM on every item, and then finish and judge each as `mle` would."""
     xp, settings, problem = namespace(), run.settings, run.problem
-    steps = min(settings.max_iter, _ACCELERATED_STEPS) if accelerate else settings.max_iter
-    least_gain, patience = settings.tol**2 / 2, 1 / 3
-    if accelerate:
-        least_gain, patience = 3e-2 if problem.layout.free_size <= _CHEAP_NEWTON else 1e-6, 0.0
-    length = 1 << max(steps + 1, 1023).bit_length() if trace else 0
-    plan = _Plan(
-        settings, steps, least_gain, patience, accelerate, length, run.relabels and accelerate
-    )
-    stopped, history, drop = run.map(expect_and_maximise, run.numbers(), plan)
-
+    numerical = maximises_numerically(problem)
     # A hand-written M-step knows nothing of fixed values or priors, so it may lower the objective.
-    exact = not (problem.penalties or problem.layout.held.any())
-    if accelerate or not exact:
-        solution = run.solve(stopped)
+    exact = numerical or not (problem.penalties or problem.layout.held.any())
+    by_map = exact and not numerical and run.light and problem.form.rowwise and not tracing()
+    plan = _plan(run, accelerate, trace, numerical, by_map)
+    if by_map and accelerate and run.restarts > 1:
+        stop, serious = _race(run, plan)
     else:
-        run.settings = dataclasses.replace(settings, max_iter=settings.max_iter + 1000)
-        solution = _borrow_verdict(stopped, run.solve(stopped, relabelled=False), settings)
-    if exact:
-        judged = among(solution.reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE)
-        lowered = (drop > 0) & ~among(solution.reason, Reason.UNBOUNDED, Reason.BAD_DATA)
-        lowered |= judged & ~run.map(
-            _keeps_height, solution._replace(basis=None, factor=None), None
-        )
-        solution = _overrule(solution, lowered, Reason.BAD_M_STEP)
+        stop, serious = run.map(expect_and_maximise, run.numbers(), plan), True
+    stopped, textbook = stop.solution, exact and not accelerate
+
+    # A short run that ends while it still climbs needs no search for the maximum to judge it.
+    cut_short = (stopped.iterations >= settings.max_iter) & (stop.gain > _STILL_CLIMBING)
+    cut_short &= textbook and settings.max_iter <= _ACCELERATED_STEPS
+    if not tracing() and cut_short.all():
+        return _without_errors(stopped, problem), stop.trace if trace else None
+    solution = _certified(run, stop, serious) if by_map else None
+    if solution is None:
+        solution = _finished(run, stop, textbook, exact and not numerical)
+        if textbook and run.problem.form is not problem.form:  # a quadrature was refined
+            return solve_by_em(run, accelerate, trace)
+        solution = _overrule(solution, cut_short, Reason.EXHAUSTED)
     if not trace:
         return solution, None
     finished = (solution.iterations > stopped.iterations) & (
         solution.objective >= stopped.objective
     )
-    last = finished[:, None] & (np.arange(length) == stopped.iterations[:, None] + 1)
-    return solution, xp.where(last, solution.objective[:, None], history)
+    last = finished[:, None] & (np.arange(plan.trace_length) == stopped.iterations[:, None] + 1)
+    return solution, xp.where(last, solution.objective[:, None], stop.trace)
+
+
+def _plan(run: Run, accelerate: bool, trace: bool, numerical: bool, by_map: bool) -> _Plan:
+    settings = run.settings
+    steps = min(settings.max_iter, _ACCELERATED_STEPS) if accelerate else settings.max_iter
+    least_gain, patience = settings.tol**2 / 2, 1 / 10 if accelerate else 1 / 3
+    if accelerate and not by_map:
+        cheap = numerical or run.problem.layout.free_size <= _CHEAP_NEWTON
+        least_gain, patience = _ROUGH_GAIN if cheap else 1e-6, 0.0
+    length = 1 << max(steps + 1, 1023).bit_length() if trace else 0
+    relabels = run.relabels and accelerate
+    return _Plan(settings, steps, least_gain, patience, accelerate, length, relabels)
+
+
+def _finished(run: Run, stop: _Stop, textbook: bool, audited: bool) -> Solution:
+    """Newton's finish and verdict. `audited` also holds a written M-step to its promises."""
+    settings = run.settings
+    if textbook:
+        run.settings = dataclasses.replace(settings, max_iter=settings.max_iter + 1000)
+        solution = run.solve(stop.solution, relabelled=False)
+        solution, run.settings = _borrow_verdict(stop.solution, solution, settings), settings
+    else:
+        solution = run.solve(stop.solution)
+    if not audited:
+        return solution
+    judged = among(solution.reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE)
+    lowered = (stop.drop > 0) & ~among(solution.reason, Reason.UNBOUNDED, Reason.BAD_DATA)
+    lowered |= judged & ~run.map(_keeps_height, solution._replace(basis=None, factor=None), None)
+    return _overrule(solution, lowered, Reason.BAD_M_STEP)
+
+
+def _contenders(run: Run, stop: _Stop, margin: float) -> np.ndarray:
+    """The restarts within `margin` of their dataset's best, of those on which EM did not break."""
+    sound = (stop.drop == 0) & np.isfinite(stop.solution.objective)
+    heights = np.where(sound, stop.solution.objective, -np.inf)
+    best = np.repeat(heights.reshape(-1, run.restarts).max(1), run.restarts)
+    return heights >= best - margin
+
+
+def _race(run: Run, plan: _Plan) -> tuple[_Stop, np.ndarray]:
+    """Take every restart part of the way, and only those that might win all the way."""
+    rough = dataclasses.replace(plan, least_gain=_ROUGH_GAIN, patience=0.0)
+    stop = run.map(expect_and_maximise, run.numbers(), rough)
+    serious = _contenders(run, stop, _RACE_MARGIN)
+    again = Run(run.batch, run.members[serious], run.settings, progress=run.progress)
+    return _merged(stop, serious, again.map(expect_and_maximise, run.numbers()[serious], plan)), serious
+
+
+def _merged(old: Any, where: np.ndarray, new: Any) -> Any:
+    def merge(whole: np.ndarray, part: np.ndarray) -> np.ndarray:
+        whole = whole.copy()
+        whole[where] = part
+        return whole
+
+    return jax.tree.map(merge, old, new)
+
+
+def _certified(run: Run, stop: _Stop, serious: Any) -> Solution | None:
+    """The solutions, if EM's own map shows each dataset's best to be a regular maximum."""
+    usable = stop.solution.reason == Reason.UNFINISHED
+    best = _contenders(run, stop, 1e-5) & serious
+    if not best.reshape(-1, run.restarts).any(1).all() or not usable.all():
+        return None
+    solution = run.update(best & (stop.drop == 0), certify, stop.solution)
+    peak = solution.reason == Reason.PEAK
+    if not peak.reshape(-1, run.restarts).any(1).all():
+        return None
+    # The others lost. Those on which the map broke down above a maximum have collapsed.
+    top = np.where(peak, solution.objective, -np.inf).reshape(-1, run.restarts).max(1)
+    above = ~best & (solution.objective > np.repeat(top, run.restarts))
+    lost = np.where(above | np.isnan(stop.drop), Reason.UNBOUNDED, Reason.LEVEL)
+    return _overrule(solution, ~peak, lost)
+
+
+def _without_errors(stopped: Solution, problem: Problem) -> Solution:
+    size, layout = len(stopped.reason), problem.layout
+    unknown = lambda rows: np.broadcast_to(np.nan, (size, rows, layout.free_size))
+    if layout.free_size <= LIGHT_SIZE:
+        stopped = stopped._replace(basis=unknown(layout.free_size), factor=unknown(layout.size))
+    return _overrule(stopped, np.ones(size, bool), Reason.EXHAUSTED)
 
 
 def _overrule(solution: Solution, where: Any, reason: Any) -> Solution:

@@ -1,5 +1,6 @@
 """Gaussian components: restricted covariances, and an E-step by matrix products."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -90,37 +91,25 @@ class Gaussians(Stack):
 
         return self.map(width)
 
-    def _by_products(self, rows: Any) -> bool:
-        return isinstance(rows, jax.Array) and not getattr(self.family, "incomplete", True)
-
-    def _whitened(self, rows: Array) -> tuple[Array, Array, Array, Array, Array]:
-        """The centred rows (d, n) and means, each R with cov = R'R, its inverse, and z (k, d, n).
-
-        The rows are whitened before they are squared. Expanding the square first would lose
-        twice as many digits, which for distant clusters is all of them.
-        """
+    def evaluate(self, rows: Any, lead: int = 1) -> tuple[Array, Callable[[Array], Any]]:
+        if not isinstance(rows, jax.Array) or getattr(self.family, "incomplete", True):
+            return super().evaluate(rows, lead)
         loc, (roots, inverses) = self.map(lambda model: (model.loc, cholesky_pair(model.cov)))
         k, d = loc.shape
         centre = loc.mean(0, keepdims=True)
         x, loc = (self.family._vector(rows, loc).reshape(-1, d) - centre).T, loc - centre
-        z = (inverses.mT.reshape(k * d, d) @ x).reshape(k, d, -1)
-        return x, loc, roots, inverses, z - jnp.sum(loc[..., None] * inverses, 1)[..., None]
-
-    def block_log_probs(self, rows: Any, lead: int = 1) -> Array:
-        if not self._by_products(rows):
-            return super().block_log_probs(rows, lead)
-        *_, inverses, z = self._whitened(rows)
+        x = jnp.concatenate([x, jnp.ones_like(x[:1])])
+        # The rows are whitened before they are squared. Expanding the square first would lose
+        # twice as many digits, which for distant clusters is all of them.
+        whiten = jnp.concatenate([inverses.mT, -jnp.sum(loc[..., None] * inverses, 1)[..., None]], 2)
+        z = (whiten.reshape(k * d, d + 1) @ x).reshape(k, d, -1)
         heights = jnp.sum(jnp.log(jnp.diagonal(inverses, 0, 1, 2)) - LOG_ROOT_TWO_PI, 1)
-        return (heights[:, None] - jnp.sum(z * z, 1) / 2).reshape(-1, *rows.shape[:lead])
 
-    def statistics(self, rows: Any, shares: Array) -> Any:
-        if not self._by_products(rows):
-            return super().statistics(rows, shares)
-        x, loc, roots, _, z = self._whitened(rows)  # the compiler shares this with the densities
-        k, d, n = z.shape
-        shares = shares.reshape(k, n)
-        ones = jnp.ones((1, n), x.dtype)
-        sums = (z * shares[:, None]).reshape(k * d, n) @ jnp.concatenate([x, ones]).T
-        sums = roots.mT @ sums.reshape(k, d, d + 1)
-        gaps = sums[..., d]
-        return shares.sum(1), gaps, sums[..., :d] - gaps[..., None] * loc[:, None]
+        def statistics(shares: Array) -> tuple[Array, Array, Array]:
+            shares = shares.reshape(k, -1)
+            sums = (z * shares[:, None]).reshape(k * d, -1) @ x.T
+            sums = jnp.sum(roots[..., None] * sums.reshape(k, d, 1, d + 1), 1)
+            gaps = sums[..., d]
+            return shares.sum(1), gaps, sums[..., :d] - gaps[..., None] * loc[:, None]
+
+        return (heights[:, None] - jnp.sum(z * z, 1) / 2).reshape(k, *rows.shape[:lead]), statistics

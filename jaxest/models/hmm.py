@@ -16,10 +16,11 @@ from jaxest.core.model import param
 from jaxest.core.problem import Problem
 from jaxest.models import hmm_recursions as recursions
 from jaxest.models import mixture_collapse
-from jaxest.models.hmm_recursions import Lanes, Posterior, safe_log
+from jaxest.models.hmm_recursions import Lanes, safe_log
 from jaxest.models.hmm_sequences import Sequences, beginnings, columns_of, joined, lists_sequences
 from jaxest.models.mixture_arguments import VECTOR_FAMILIES, as_components
 from jaxest.models.mixture_base import Labelled, given_model
+from jaxest.models.mixture_components import total_over
 from jaxest.models.mixture_starts import completed, started
 from jaxest.runtime.tracing import is_tracer, namespace
 
@@ -189,17 +190,17 @@ class HMM(Labelled):
 
     def _folded(self, steps: _Steps) -> tuple[Lanes, Any, Any, Array]:
         """The lanes; and in them the rows, which were seen, and each state's log density."""
-        lanes = Lanes(len(steps.first), 1, True) if self.has_zeros else Lanes.of(steps.shape, self.k)
+        lanes = Lanes.single(len(steps.first)) if self.has_zeros else Lanes.of(steps.shape, self.k)
         rows, seen = jax.tree.map(lanes.fold, (steps.rows, steps.seen))
-        logs = self.parts.block_log_probs(rows, 2).swapaxes(0, 1)
-        return lanes, rows, seen, logs if seen is None else jnp.where(seen[:, None], logs, 0)
+        logs = self.parts.evaluate(rows, 2)[0]
+        return lanes, rows, seen, logs if seen is None else jnp.where(seen[None], logs, 0)
 
     def log_likelihood_terms(self, data: Any) -> Array:
         steps = self._steps(data)
         lanes, _, _, logs = self._folded(steps)
         chain = self._initial(), jnp.asarray(self.transition)
         if self.has_zeros:
-            return recursions.log_terms(*map(safe_log, chain), logs[..., 0], steps.first)
+            return recursions.log_terms(*map(safe_log, chain), logs[..., 0].T, steps.first)
         return recursions.scaled_terms(*chain, logs, steps.first, lanes)
 
     def log_likelihood(self, data: Any) -> Array:
@@ -207,18 +208,24 @@ class HMM(Labelled):
         return jnp.sum(model.log_likelihood_terms(as_arrays(data)))
 
     def block_stats(self, rows: Any, weights: Any) -> tuple[Array, Any]:
-        steps = self._steps(rows)
+        steps, closed = self._steps(rows), self.defines("m_step")
         lanes, rows, seen, logs = self._folded(steps)
         chain = self._initial(), jnp.asarray(self.transition)
+
+        def summed(span: tuple[Any, Any], shares: Array) -> Any:
+            shares = shares if span[1] is None else shares * span[1][None]
+            if not closed:
+                return shares, span[0]
+            return jax.vmap(lambda x: total_over(x, 2))(shares), self.parts.evaluate(span[0], 2)[1](shares)
+
         if self.has_zeros:
-            found = recursions.log_posterior(*chain, logs[..., 0], steps.first)
+            found = recursions.log_counts(*chain, logs[..., 0].T, steps.first)
         else:
-            found = recursions.scaled_posterior(*chain, logs, steps.first, lanes)
-        shares = (found.states if seen is None else found.states * seen[:, None]).swapaxes(0, 1)
-        if not self.defines("m_step"):
-            return found.loglik, (found.starts, found.moves, shares, rows)
-        own = self.parts.statistics(rows, shares)
-        return found.loglik, (found.starts, found.moves, shares.sum((1, 2)), own)
+            found = recursions.scaled_counts(
+                *chain, logs, steps.first, lanes, (rows, seen), summed if closed else None
+            )
+        own = found.sums if closed and not self.has_zeros else summed((rows, seen), found.sums)
+        return found.loglik, (found.starts, found.moves, *own)
 
     def e_step(self, data: Any) -> Any:
         return self.block_stats(data, None)[1]
@@ -335,14 +342,13 @@ def _decoding(problem: Problem) -> tuple[tuple[Array, ...], tuple[int, ...]]:
     """The arguments of a recursion in logarithms, which new data cannot make underflow."""
     model = given_model(problem).replace(has_zeros=True)
     steps = model._steps(problem.data())
-    logs = model._folded(steps)[3][..., 0]
+    logs = model._folded(steps)[3][..., 0].T
     return (model._initial(), model.transition, logs, steps.first), steps.shape
 
 
 def _smoothed(problem: Problem) -> Array:
     arguments, shape = _decoding(problem)
-    found: Posterior = recursions.log_posterior(*arguments)
-    return found.states.reshape(*shape, -1)
+    return recursions.log_counts(*arguments).sums.T.reshape(*shape, -1)
 
 
 def _best_path(problem: Problem) -> Array:

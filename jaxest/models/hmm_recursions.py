@@ -5,6 +5,7 @@ begins inside a sequence, the product of the earlier lanes' matrices says how it
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,41 +15,57 @@ from jax import Array, lax
 
 _FEW_STATES = 8  # beyond this, a lane's matrix costs more than the lanes save
 _MOST_LANES = 128
+_BLOCK = 8192  # numbers
 
 
 class Lanes(NamedTuple):
-    """How `size` steps fold into `count` lanes. If `whole`, no sequence spans two lanes."""
+    """`runs` runs of `size` steps, each padded and folded into `cuts` lanes of `length` steps.
 
+    A run is one sequence, or several laid end to end. The backward pass takes `span` steps of
+    every lane at a time, so that its intermediates stay in the cache.
+    """
+
+    runs: int
     size: int
-    count: int
-    whole: bool
+    cuts: int
+    length: int
+    span: int
 
     @staticmethod
     def of(shape: tuple[int, ...], states: int) -> "Lanes":
         """`shape` is (steps,), or (sequences, steps)."""
-        size = math.prod(shape)
-        count = min(size // 256, _MOST_LANES) if states <= _FEW_STATES else 1
-        sequences = shape[0] if len(shape) == 2 else 1
-        return Lanes(size, sequences, True) if count < 8 * sequences else Lanes(size, count, False)
+        runs, size = math.prod(shape[:-1]), shape[-1]
+        cuts = min(size // 256, _MOST_LANES // runs) if states <= _FEW_STATES else 1
+        cuts = cuts if cuts >= 8 else 1
+        runs, size, cuts = (1, runs * size, runs * cuts) if cuts > 1 else (runs, size, 1)
+        length = -(-size // cuts)
+        blocks = -(-length // max(_BLOCK // (states * runs * cuts), 4))
+        span = -(-length // blocks)
+        return Lanes(runs, size, cuts, span * blocks, span)
+
+    @staticmethod
+    def single(size: int) -> "Lanes":
+        """One lane with no padding."""
+        return Lanes(1, size, 1, size, size)
 
     def fold(self, x: Array, pad: float | None = None) -> Array:
-        """(size, ...) as (length, count, ...), padded by default with copies of the last step."""
-        length = -(-self.size // self.count)
-        extra = (length * self.count - self.size, *x.shape[1:])
-        x = jnp.concatenate([x, jnp.broadcast_to(x[-1:] if pad is None else pad, extra)])
-        return x.reshape(self.count, length, *x.shape[1:]).swapaxes(0, 1)
+        """(steps, ...) as (length, lanes, ...), padded by default with copies of a step."""
+        x = x.reshape(self.runs, self.size, *x.shape[1:])
+        extra = (self.runs, self.length * self.cuts - self.size, *x.shape[2:])
+        x = jnp.concatenate([x, jnp.broadcast_to(x[:, -1:] if pad is None else pad, extra)], 1)
+        return x.reshape(-1, self.length, *x.shape[2:]).swapaxes(0, 1)
 
     def unfold(self, x: Array) -> Array:
-        return x.T.ravel()[: self.size]
+        return x.T.reshape(self.runs, -1)[:, : self.size].ravel()
 
 
-class Posterior(NamedTuple):
-    """The log-likelihood, the state probabilities (length, k, lanes), and the expected counts."""
+class Counts(NamedTuple):
+    """The log-likelihood, the expected first states and moves, and what is summed by state."""
 
     loglik: Array
-    states: Array
-    moves: Array
     starts: Array
+    moves: Array
+    sums: Any
 
 
 def _times(matrix: Array, x: Array) -> Array:
@@ -87,27 +104,25 @@ def _crossings(matrices: Array, reverse: bool) -> Array:
 
 
 class _Forward(NamedTuple):
+    top: Array  # each step's largest log density
     emitted: Array  # each state's density, over the largest
-    joint: Array  # P(state, step | the steps before), over that largest density
-    evidence: Array  # its sum over the states
-    terms: Array
-    entry: Array  # P(the state before each lane | the steps before it)
+    before: Array  # P(state, step | earlier steps) over the largest density, at the step before
+    final: Array  # the same at the last step
     matrices: Array | None
 
 
-def _forward(initial: Array, transition: Array, logs: Array, first: Array, whole: bool) -> _Forward:
-    top = lax.stop_gradient(jnp.max(logs, 1, keepdims=True))
-    emitted = jnp.exp(logs - jnp.maximum(top, jnp.finfo(top.dtype).min))
-    matrices = None if whole else _lane_matrices(initial, transition, emitted, first)
-    entry = jnp.ones(logs.shape[1:]) if matrices is None else _crossings(matrices.mT, False)
+def _forward(initial: Array, transition: Array, logs: Array, first: Array, cut: bool) -> _Forward:
+    top = lax.stop_gradient(jnp.max(logs, 0))
+    emitted = jnp.exp(logs - jnp.maximum(top, jnp.finfo(top.dtype).min)[None]).swapaxes(0, 1)
+    matrices = _lane_matrices(initial, transition, emitted, first) if cut else None
+    entry = jnp.ones_like(emitted[0]) if matrices is None else _crossings(matrices.mT, False)
 
     def advance(joint: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
         predicted = _times(transition.T, joint) / jnp.sum(joint, 0, keepdims=True)
-        return (_afresh(predicted, initial[:, None], step[1]) * step[0],) * 2
+        return _afresh(predicted, initial[:, None], step[1]) * step[0], joint
 
-    joint = lax.scan(advance, entry, (emitted, first))[1]
-    evidence = jnp.sum(joint, 1, keepdims=True)
-    return _Forward(emitted, joint, evidence, (jnp.log(evidence) + top)[:, 0], entry, matrices)
+    final, before = lax.scan(advance, entry, (emitted, first))
+    return _Forward(top, emitted, before, final, matrices)
 
 
 def scaled_terms(
@@ -115,37 +130,68 @@ def scaled_terms(
 ) -> Array:
     """log P(step | the steps before), for each step in order.
 
-    `logs` holds the folded log densities, (length, k, lanes). `first` marks where sequences begin.
+    `logs` holds the folded log densities, (k, length, lanes). `first` marks where sequences begin.
     """
     first = lanes.fold(first.astype(float), 1.0)
-    return lanes.unfold(_forward(initial, transition, logs, first, lanes.whole).terms)
+    top, _, before, final, _ = _forward(initial, transition, logs, first, lanes.cuts > 1)
+    return lanes.unfold(jnp.log(jnp.concatenate([before[1:], final[None]]).sum(1)) + top)
 
 
-def scaled_posterior(
-    initial: Array, transition: Array, logs: Array, first: Array, lanes: Lanes
-) -> Posterior:
-    """Baum and Welch's E-step."""
-    first = lanes.fold(first.astype(float), 1.0)
-    emitted, joint, evidence, terms, entry, matrices = _forward(
-        initial, transition, logs, first, lanes.whole
+def scaled_counts(
+    initial: Array,
+    transition: Array,
+    logs: Array,
+    first: Array,
+    lanes: Lanes,
+    rows: Any,
+    summed: Callable[[Any, Array], Any] | None,
+) -> Counts:
+    """Baum and Welch's E-step.
+
+    `summed(rows, shares)` gets a span of the folded `rows` and the probabilities of their states,
+    (k, span, lanes). Without it, `sums` holds those probabilities for every step.
+    """
+    live, first = lanes.fold(jnp.ones(len(first)), 0.0), lanes.fold(first.astype(float), 1.0)
+    top, emitted, before, final, matrices = _forward(
+        initial, transition, logs, first, lanes.cuts > 1
     )
-    scale = 1 / evidence
 
     def retreat(future: Array, step: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         earlier = _times(transition, future * step[0]) * step[1]
         return _afresh(earlier, jnp.ones((1, 1)), step[2]), future
 
-    future = jnp.ones_like(entry) if matrices is None else _crossings(matrices, True)
-    future *= evidence[-1] / jnp.sum(future * joint[-1], 0, keepdims=True)
-    future = lax.scan(retreat, future, (emitted, scale, first), reverse=True)[1]
-    live = lanes.fold(jnp.ones(lanes.size), 0.0)
-    states = joint * future * (scale * live[:, None])
-    onward = scale * (1 - first[:, None])
-    arrivals = emitted[1:] * future[1:] * (onward[1:] * scale[:-1])
-    moves = jnp.einsum("tic,tjc->ij", joint[:-1], arrivals)
-    moves += entry @ (emitted[0] * future[0] * onward[0]).T
-    starts = jnp.sum(states * first[:, None], (0, 2))
-    return Posterior(jnp.sum(terms * live), states, transition * moves, starts)
+    def block(carry: tuple[Array, Array], span: tuple) -> tuple[tuple[Array, Array], Counts]:
+        (future, last), (emitted, before, top, first, live, rows) = carry, span
+        joint = jnp.concatenate([before[1:], last[None]])
+        evidence = joint.sum(1, keepdims=True)
+        scale = 1 / evidence
+        future, futures = lax.scan(retreat, future, (emitted, scale, first), reverse=True)
+        states = joint * futures * (scale * live[:, None])
+        onward = scale * (1 - first[:, None]) / before.sum(1, keepdims=True)
+        counts = Counts(
+            jnp.sum((jnp.log(evidence[:, 0]) + top) * live, 0),
+            jnp.sum(states * first[:, None], 0),
+            _pairs(before, emitted * futures * onward),
+            summed(rows, states.swapaxes(0, 1)) if summed else states,
+        )
+        return (future, before[0]), counts
+
+    future = jnp.ones_like(final) if matrices is None else _crossings(matrices, True)
+    future *= (final.sum(0) / jnp.sum(future * final, 0))[None]
+    spans = jax.tree.map(
+        lambda x: x.reshape(-1, lanes.span, *x.shape[1:]), (emitted, before, top, first, live, rows)
+    )
+    parts = lax.scan(block, (future, final), spans, reverse=True)[1]
+    total = jax.tree.map(lambda x: x.sum(0), parts)
+    sums = total.sums if summed else parts.sums.reshape(emitted.shape).swapaxes(0, 1)
+    return Counts(total.loglik.sum(), total.starts.sum(1), transition * total.moves.sum(2), sums)
+
+
+def _pairs(a: Array, b: Array) -> Array:
+    """The sums over steps of a[i] * b[j], with a last axis that is still to be summed."""
+    if a.shape[1] > _FEW_STATES:
+        return jnp.einsum("tic,tjc->ij", a, b)[..., None]
+    return jnp.sum(a[:, :, None] * b[:, None], 0)
 
 
 def safe_log(p: Array) -> Array:
@@ -172,13 +218,13 @@ def log_terms(log_initial: Array, log_transition: Array, logs: Array, first: Arr
     return lax.scan(advance, jnp.zeros(len(log_initial)), (logs, first))[1]
 
 
-def log_posterior(initial: Array, transition: Array, logs: Array, first: Array) -> Posterior:
-    """As `scaled_posterior`, in one lane: the expected counts are the log-likelihood's slopes."""
+def log_counts(initial: Array, transition: Array, logs: Array, first: Array) -> Counts:
+    """As `scaled_counts`, in one lane: the expected counts are the log-likelihood's slopes."""
     total = lambda *args: jnp.sum(log_terms(*args, first))
     loglik, (starts, moves, states) = jax.value_and_grad(total, (0, 1, 2))(
         safe_log(initial), safe_log(transition), logs
     )
-    return Posterior(loglik, states[..., None], moves, starts)
+    return Counts(loglik, starts, moves, states.T[..., None])
 
 
 def best_path(initial: Array, transition: Array, logs: Array, first: Array) -> Array:

@@ -85,13 +85,14 @@ class Mixture(Labelled):
         return shares, self.parts.statistics(row, shares)
 
     def block_stats(self, rows: Any, weights: Array) -> tuple[Array, Any]:
-        joint = safe_log(self.weights)[:, None] + self.parts.block_log_probs(rows)
+        logs, statistics = self.parts.evaluate(rows)
+        joint = safe_log(self.weights)[:, None] + logs
         top = joint.max(0)
         odds = jnp.exp(joint - top[None])
         total = odds.sum(0)
         shares = odds * (weights / total)[None]
         loglik = jnp.sum(weights * (top + jnp.log(total)))
-        return loglik, (shares.sum(1), self.parts.statistics(rows, shares))
+        return loglik, (shares.sum(1), statistics(shares))
 
     def m_step(self, stats: Any) -> Self:
         counts, own = stats

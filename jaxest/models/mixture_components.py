@@ -81,6 +81,10 @@ class Components(Model):
         """(k, *lead). Rows come last, where a processor's vector units can take them."""
         return self.map(lambda model: over_rows(functools.partial(row_density, model), lead)(rows))
 
+    def evaluate(self, rows: Any, lead: int = 1) -> tuple[Array, Callable[[Array], Any]]:
+        """`block_log_probs`, and `statistics` as a function of the shares. They may share work."""
+        return self.block_log_probs(rows, lead), functools.partial(self.statistics, rows)
+
     def in_support(self, row: Any) -> Array:
         return self.map(lambda model: jnp.all(model.in_support(row))).any()
 
@@ -275,11 +279,16 @@ def over_rows(fn: Callable[[Any], Any], lead: int) -> Callable[[Any], Any]:
     return over_rows(jax.vmap(fn), lead - 1) if lead else fn
 
 
+def total_over(x: Array, lead: int) -> Array:
+    """The sum over the `lead` first axes, one at a time: XLA vectorises that, and not both at once."""
+    return x.sum(tuple(range(lead))) if lead < 2 else lax.optimization_barrier(x.sum(0)).sum(0)
+
+
 def _summed(model: Any, rows: Any, shares: Array, guard: bool = False) -> Any:
     def total(stat: Array) -> Array:
         weights = shares.reshape(shares.shape + (1,) * (stat.ndim - shares.ndim))
         terms = weights * (jnp.where(weights > 0, stat, 0) if guard else stat)
-        return jnp.sum(terms, tuple(range(shares.ndim)))
+        return total_over(terms, shares.ndim)
 
     return jax.tree.map(total, over_rows(model.expected_stats, shares.ndim)(rows))
 

@@ -21,10 +21,15 @@ class Chart(NamedTuple):
 
 
 class Orbit(NamedTuple):
-    """The last accepted point, and how far the map lowered the objective (NaN: not finite)."""
+    """The last accepted point, its image, and what the step to it gained.
+
+    `drop` is how far the map lowered the objective, if it did; NaN if it left it not finite.
+    """
 
     point: Array
+    image: Array
     value: Array
+    gain: Array
     steps: Array
     drop: Array
     trace: Array
@@ -32,7 +37,6 @@ class Orbit(NamedTuple):
 
 class _State(NamedTuple):
     orbit: Orbit
-    image: Array
     trial: Array
     phase: Array
     longest: Array
@@ -48,12 +52,13 @@ def iterate(
     patience: Array,
     trace_length: int,
     chart: Chart | None,
+    arrived: Callable[[Array], Array] | None = None,
 ) -> Orbit:
     """Follow `step(point) -> (objective at point, next point)`.
 
-    It ends when the steps that gain under `least_gain` exceed `patience` times all the steps.
-    With a `chart`, every third point is extrapolated by Varadhan and Roland's SQUAREM, and kept
-    only if it is no worse.
+    It ends when the steps that gain under `least_gain` exceed `patience` times all the steps,
+    or when an image has `arrived`. With a `chart`, every third point is extrapolated by Varadhan
+    and Roland's SQUAREM, and kept only if it is no worse.
     """
     eps = jnp.finfo(start.dtype).eps
     origin = chart.to_free(start) if chart else start
@@ -78,22 +83,23 @@ def iterate(
         steps = old.steps + 1
         trace = old.trace.at[steps].set(value, mode="drop") if trace_length else old.trace
         drop = jnp.where(mapped, jnp.where(jnp.isfinite(gain), -gain, jnp.nan), 0)
-        orbit = choose(
-            accept, Orbit(state.trial, value, steps, old.drop, trace), old._replace(drop=drop)
-        )
-        image = jnp.where(accept, image, state.image)
+        new = Orbit(state.trial, image, value, jnp.where(first, 0, gain), steps, old.drop, trace)
+        orbit = choose(accept, new, old._replace(drop=drop))
+        image = orbit.image
         idle = state.idle + (mapped & ~first & (gain <= least_gain + 8 * eps * size))
         done = (mapped & ~accept) | ~jnp.isfinite(orbit.value) | (orbit.steps >= max_steps)
         done |= idle > patience * orbit.steps
+        done |= arrived(image) if arrived else False
         trial, phase, longest = image, state.phase, state.longest
         if chart:
             leap, grown = extrapolate((old.point, state.trial, image), longest)
             trial, longest = choose(phase == _TWICE_MAPPED, (leap, grown), (image, longest))
             longest = jnp.where(accept, longest, jnp.maximum(longest / 16, 2))
             phase = (phase + 1) % 3
-        return _State(orbit, image, trial, phase, longest, idle, done)
+        return _State(orbit, trial, phase, longest, idle, done)
 
     zero, count = jnp.zeros((), start.dtype), jnp.zeros((), int)
-    orbit = Orbit(start, zero, count - 1, zero, jnp.full(trace_length, jnp.nan, start.dtype))
-    state = _State(orbit, start, start, count + _MAPPED, zero + 4, count, jnp.zeros((), bool))
+    trace = jnp.full(trace_length, jnp.nan, start.dtype)
+    orbit = Orbit(start, start, zero, zero, count - 1, zero, trace)
+    state = _State(orbit, start, count + _MAPPED, zero + 4, count, jnp.zeros((), bool))
     return lax.while_loop(lambda s: ~s.done, advance, state).orbit
