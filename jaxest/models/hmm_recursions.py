@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array, lax
 
 _FEW_STATES = 8  # beyond this, a lane's matrix costs more than the lanes save
-_MOST_LANES = 128
-_BLOCK = 8192  # numbers
+_MOST_LANES = 120
+_BLOCK = 4000  # numbers; XLA would split a larger block over threads, which costs more than it saves
 
 
 class Lanes(NamedTuple):
@@ -156,35 +156,43 @@ def scaled_counts(
         initial, transition, logs, first, lanes.cuts > 1
     )
 
-    def retreat(future: Array, step: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        earlier = _times(transition, future * step[0]) * step[1]
-        return _afresh(earlier, jnp.ones((1, 1)), step[2]), future
+    def retreat(future: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        return _times(transition, future * step[0]) + step[1][None], future
 
-    def block(carry: tuple[Array, Array], span: tuple) -> tuple[tuple[Array, Array], Counts]:
-        (future, last), (emitted, before, top, first, live, rows) = carry, span
-        joint = jnp.concatenate([before[1:], last[None]])
+    def block(carry: tuple[Array, Array], span: tuple) -> tuple[tuple[Array, Array], Any]:
+        (future, last), (emitted, before, first, live, rows) = carry, span
+        joint = jnp.concatenate([before, last[None]])
         evidence = joint.sum(1, keepdims=True)
         scale = 1 / evidence
-        future, futures = lax.scan(retreat, future, (emitted, scale, first), reverse=True)
-        states = joint * futures * (scale * live[:, None])
-        onward = scale * (1 - first[:, None]) / before.sum(1, keepdims=True)
+        onward = emitted * (scale[1:] * (1 - first[:, None]))
+        future, futures = lax.scan(retreat, future, (onward, first), reverse=True)
+        states = joint[1:] * futures * (scale[1:] * live[:, None])
         counts = Counts(
-            jnp.sum((jnp.log(evidence[:, 0]) + top) * live, 0),
-            jnp.sum(states * first[:, None], 0),
-            _pairs(before, emitted * futures * onward),
+            _log_product(jnp.where(live > 0, evidence[1:, 0], 1)),
+            states[0] if lanes.runs > 1 else jnp.sum(states * first[:, None], 0),
+            _pairs(joint[:-1], lax.optimization_barrier(onward * futures * scale[:-1])),
             summed(rows, states.swapaxes(0, 1)) if summed else states,
         )
-        return (future, before[0]), counts
+        return (future, joint[0]), counts
 
     future = jnp.ones_like(final) if matrices is None else _crossings(matrices, True)
     future *= (final.sum(0) / jnp.sum(future * final, 0))[None]
     spans = jax.tree.map(
-        lambda x: x.reshape(-1, lanes.span, *x.shape[1:]), (emitted, before, top, first, live, rows)
+        lambda x: x.reshape(-1, lanes.span, *x.shape[1:]), (emitted, before, first, live, rows)
     )
     parts = lax.scan(block, (future, final), spans, reverse=True)[1]
     total = jax.tree.map(lambda x: x.sum(0), parts)
-    sums = total.sums if summed else parts.sums.reshape(emitted.shape).swapaxes(0, 1)
-    return Counts(total.loglik.sum(), total.starts.sum(1), transition * total.moves.sum(2), sums)
+    return Counts(
+        total.loglik.sum() + jnp.vdot(top, live),
+        (parts.starts[0] if lanes.runs > 1 else total.starts).sum(1),
+        transition * total.moves.sum(2),
+        total.sums if summed else parts.sums.reshape(emitted.shape).swapaxes(0, 1),
+    )
+
+
+def _log_product(x: Array) -> Array:
+    """Over the first axis. Each factor exceeds a transition probability, so a few cannot underflow."""
+    return jnp.log(jnp.prod(x, 0)) if len(x) <= 10 else jnp.log(x).sum(0)
 
 
 def _pairs(a: Array, b: Array) -> Array:
