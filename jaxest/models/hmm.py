@@ -102,6 +102,12 @@ class HMM(Labelled):
             return self.parts.all_define(method.removesuffix("_data"))
         return answers[method] if method in answers else super().defines(method)
 
+    def with_k(self, k: int) -> Self:
+        """The same kind of model with k states, and its parameters unset."""
+        initial = self.initial if isinstance(self.initial, str) else None
+        parts = self._resized_parts(k)
+        return self.replace(parts=parts, transition=None, initial=initial, has_zeros=False)
+
     def stationary(self) -> Array:
         """The distribution of the state in the long run."""
         # Eliminating one state at a time (Grassmann, Taksar and Heyman) never subtracts.

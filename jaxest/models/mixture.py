@@ -67,6 +67,10 @@ class Mixture(Labelled):
             return self.parts.closed
         return self.parts.exchangeable if method == "canonical" else super().defines(method)
 
+    def with_k(self, k: int) -> Self:
+        """The same kind of mixture with k components, and its parameters unset."""
+        return self.replace(parts=self._resized_parts(k), weights=None)
+
     def _joint(self, row: Any) -> Array:
         return safe_log(self.weights) + self.parts.log_probs(row)
 

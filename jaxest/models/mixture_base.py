@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jaxest.core.errors import DataError, listing
+from jaxest.core.errors import DataError, ModelError, check_count, listing
 from jaxest.core.faults import describe_data
 from jaxest.core.intake import take_in
 from jaxest.core.layout import params_of
 from jaxest.core.model import Model, inner
 from jaxest.core.problem import Problem
-from jaxest.models.mixture_components import Components
+from jaxest.models.mixture_components import Components, Stack
 from jaxest.runtime.lanes import call
 from jaxest.runtime.tracing import tracing
 
@@ -36,7 +36,7 @@ class Labelled(Model):
         return _RESTARTS if self.k > 1 and self.parts.needs_start else 1
 
     @property
-    def revises_start(self) -> bool:
+    def revises_start(self) -> bool:  # type: ignore[override]
         """Identical components are a saddle, so `start` replaces their values."""
         return getattr(self.parts, "alike", False)
 
@@ -46,6 +46,15 @@ class Labelled(Model):
         if name not in params:
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
         return params[name]
+
+    def _resized_parts(self, k: int) -> Components:
+        check_count("k", k)
+        if not isinstance(self.parts, Stack):
+            raise ModelError(
+                "Only components of one family can change in number. "
+                "Give a function that builds the model for each k."
+            )
+        return self.parts.resized(int(k))
 
     def in_support(self, row: Any) -> Any:
         return self.parts.in_support(row)

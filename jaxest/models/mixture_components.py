@@ -216,6 +216,16 @@ class Stack(Components):
         family, data = self.family.prepare_data(data)
         return self.replace(family=family), data
 
+    def resized(self, k: int) -> Self:
+        """k components of the same family, which a fit must place afresh."""
+        first = self.members()[0]
+        blank = with_params(first, dict.fromkeys(params_of(first)))
+        if params_of(blank).keys() == params_of(first).keys():
+            return self.replace(family=blank, k=k, alike=False)
+        # A field declared without jx.param cannot be unset, so its value stays as a hint.
+        hints = {name: jnp.stack([x[0]] * k) for name, x in self.own().items()}
+        return self.replace(family=with_params(self.family, hints), k=k, alike=True)
+
     def permuted(self, order: Array) -> Self:
         return self.replace(
             family=with_params(self.family, {n: v[order] for n, v in self.own().items()})
