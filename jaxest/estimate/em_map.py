@@ -81,7 +81,9 @@ def expectation(problem: Problem, params: Params) -> tuple[Array, Any]:
             lead = columns[0].shape[:1]
             weights = jnp.ones(lead) if weights is None else weights
             return model.block_stats(form.assemble(columns, lead), weights)
-        stats = jax.vmap(problem.quickened(lambda r: model.expected_stats(form.assemble(r))))(columns)
+        stats = jax.vmap(problem.quickened(lambda r: model.expected_stats(form.assemble(r))))(
+            columns
+        )
         summed = jax.tree.map(lambda x: weighted_sum(x, weights), stats)
         return problem.block_loglik(params, columns, weights), summed
 
