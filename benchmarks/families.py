@@ -41,6 +41,7 @@ CASES = {
     "gev": (jx.GEV, stats.genextreme(-0.2, 3, 2), _gev),
     "negbin": (jx.NegativeBinomial, stats.nbinom(2, 0.2), _negative_binomial),
 }  # fmt: skip
+SLOW_PEERS = "t", "gev", "negbin"
 NOTES = {"normal": "closed form", "gamma": "SciPy needs two sums", "beta": "SciPy needs two sums"}
 
 
@@ -54,6 +55,15 @@ def _workload(name, rows, sets=None):
     ours = Contender(lambda: jx.mle(family(), x, batched=bool(sets)).flat_params)
     if sets:
         theirs = Contender(lambda: [peer(one) for one in x[:20]], share=20 / sets)
+    elif rows > 100_000 and name in SLOW_PEERS:
+        part = x[: rows // 10]
+
+        def compare(_, theirs):
+            np.testing.assert_allclose(jx.mle(family(), part).flat_params, theirs, 1e-3)
+            return "within 1e-03 on the peer's tenth of the rows"
+
+        theirs = Contender(lambda: peer(part), share=0.1)
+        return Workload(title, {"jaxest": ours, tool: theirs}, compare=compare)
     else:
         theirs = Contender(lambda: peer(x))
     return Workload(title, {"jaxest": ours, tool: theirs}, rtol=5e-3)

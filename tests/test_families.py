@@ -51,7 +51,9 @@ def uniform_scores(peer, draws, discrete):
 def test_agrees_with_scipy(family, peer, settings):
     parameters, peers = np.array(settings, float).T, [peer(*setting) for setting in settings]
     levels = [1e-3, 0.1, 0.5, 0.8, 0.999]
-    x = np.array([[*p.ppf(levels), *(np.array(p.support()) + np.array([-1.0, 1])), np.nan] for p in peers]).T
+    x = np.array(
+        [[*p.ppf(levels), *(np.array(p.support()) + np.array([-1.0, 1])), np.nan] for p in peers]
+    ).T
     if family.discrete:
         x = np.vstack([x, x[2] + 0.5])
 
@@ -73,7 +75,9 @@ def test_agrees_with_scipy(family, peer, settings):
         np.testing.assert_allclose(density[:, k], true, 1e-9, 1e-9)
         np.testing.assert_allclose([cdf[:, k], sf[:, k]], tails, 1e-8, 1e-10)
         np.testing.assert_allclose(means[k], p.mean(), 1e-10)
-        assert stats.kstest(uniform_scores(p, draws[:, k], family.discrete), "uniform").pvalue > 1e-3
+        assert (
+            stats.kstest(uniform_scores(p, draws[:, k], family.discrete), "uniform").pvalue > 1e-3
+        )
 
 
 def test_huge_poisson_counts_are_not_rounded():

@@ -46,7 +46,10 @@ def test_real_data(name, family, names):
 
 
 def test_negative_binomial_at_and_near_the_poisson_limit():
-    for name, words in ("negbin-underdispersed", ["dispersion"]), ("negbin-barely-overdispersed", []):
+    for name, words in (
+        ("negbin-underdispersed", ["dispersion"]),
+        ("negbin-barely-overdispersed", []),
+    ):
         fit = quietly(jx.mle, jx.NegativeBinomial(), hard_data(name))
         assert_hard(name, fit, *restated(fit, mu="mean", alpha="dispersion"), words)
 
@@ -163,12 +166,6 @@ def test_weights_and_a_fixed_parameter():
     fit = jx.mle(jx.Gamma(rate=3), SHARES, weights=counts, fixed=["rate"])
     shape = stats.gamma.fit(np.repeat(SHARES, counts), floc=0, fscale=1 / 3)[0]
     np.testing.assert_allclose(pickle.loads(pickle.dumps(fit)).params["shape"], shape, 1e-4)
-
-
-def test_uniform_ends_at_the_extremes():
-    fit = quietly(jx.mle, jx.Uniform(), SHARES)
-    assert fit.status == jx.Status.BOUNDARY and np.isnan(fit.flat_se).all()
-    np.testing.assert_allclose(fit.flat_params, [SHARES.min(), SHARES.max()], 1e-9)
 
 
 def test_data_outside_the_support_and_constant_data():

@@ -81,6 +81,9 @@ def test_default_start(family):
     assert fits.converged.all(), [fits[k] for k in np.flatnonzero(~fits.converged)[:2]]
     if (expected := at_a_limit(family, x)) is not None:
         np.testing.assert_array_equal(fits.status == jx.Status.BOUNDARY, expected)
+    if family is jx.Uniform:
+        gaps = fits.flat_params - np.stack([x.min(1), x.max(1)], 1)
+        assert (np.abs(gaps).max(1) < 1e-8 * np.ptp(x, axis=1)).all()
 
     # No fit is worse than the truth, and twice the gain is about chi-squared.
     gain = 2 * (fits.loglik - true_loglik) / len(fits.names)

@@ -34,7 +34,7 @@ class Family(Model):
                     f"{listing([repr(name) for name in row], 12)}. Pass the one that you mean."
                 )
             (row,) = row.values()
-        if isinstance(row, tuple) and not isinstance(self, Multivariate):
+        if isinstance(row, tuple) and is_array(row[0]) and not isinstance(self, Multivariate):
             raise DataError(
                 f"{type(self).__name__} takes one column, but the data are a tuple of {len(row)}."
             )
