@@ -4,7 +4,7 @@ A plot with no catch may still hold mice, and a plot with many mice gives a catc
 Royle-Nichols model allows for both through the unseen number of mice on each plot.
 
 Data: monthly trapping of desert plots near Portal, Arizona, from the Portal Project Teaching
-Database (Ernest, Brown, Valone and White), as `complete` in the R package ratdat.
+Database (doi:10.6084/m9.figshare.1314459), as `complete` in the R package ratdat.
 """
 
 import jax

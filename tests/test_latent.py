@@ -105,6 +105,17 @@ def test_a_posterior_from_the_derived_likelihood():
     )
 
 
+def test_many_blocks_of_rows():
+    time = np.random.default_rng(2).exponential(2.0, 2500)
+    data = {"time": np.minimum(time, 2.5), "seen": time < 2.5}
+    fit = jx.em(lm.CensoredExponential(rate=1), data)
+    assert fit.problems.groups[0].block < 2500
+    events, total = data["seen"].sum(), data["time"].sum()
+    first = 2500 / (total + 2500 - events)
+    np.testing.assert_allclose(fit.trace[1], events * np.log(first) - first * total, 1e-9)
+    np.testing.assert_allclose(fit.params["rate"], events / total, 1e-7)
+
+
 def test_a_ragged_batch_with_weights():
     datasets = [lm.sites(n, n) for n in (150, 200, 170)]
     patterns, counts = zip(*(np.unique(x, axis=0, return_counts=True) for x in datasets))  # noqa: B905
