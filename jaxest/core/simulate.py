@@ -13,10 +13,10 @@ from jax import Array
 from jaxest.core.columns import Unreadable, as_arrays, read
 from jaxest.core.errors import DataError, ModelError, check_count, listing
 from jaxest.core.keys import key_data, key_for
-from jaxest.core.layout import params_of
+from jaxest.core.layout import fields_of
 from jaxest.core.model import Model
 from jaxest.runtime.lanes import call
-from jaxest.runtime.tracing import is_array
+from jaxest.runtime.tracing import is_array, is_tracer
 
 
 def simulate(model: Any, key: Any = None, n: int | None = None, design: Any = None) -> Any:
@@ -30,8 +30,7 @@ def simulate(model: Any, key: Any = None, n: int | None = None, design: Any = No
             Columns that the model draws are added to it, or replace those of the same name.
     """
     model = model if isinstance(model, Model) else _fitted(model)
-    if unset := [name for name, value in params_of(model).items() if value is None]:
-        raise DataError(f"To simulate, the model needs a value for {listing(unset)}.")
+    _check_parameters(model)
     if n is not None and not isinstance(n, (int, np.integer, float)):
         n, design = None, n  # a design given by position
     if n is not None:
@@ -68,7 +67,29 @@ def draw(model: Any, key: Array, n: int | None = None, design: Any = None) -> An
     # A scalar, such as one censoring time, holds for every row.
     spread = lambda x: x if np.ndim(x) else jnp.broadcast_to(x, (rows,))
     design = jax.tree.unflatten(structure, map(spread, leaves))
-    return _merged(design, jax.vmap(model.sample)(jax.random.split(key, rows), design))
+    try:
+        return _merged(design, jax.vmap(model.sample)(jax.random.split(key, rows), design))
+    except KeyError as error:
+        if not isinstance(design, Mapping) or error.args[0] in design:
+            raise
+        raise DataError(
+            f"{type(model).__name__}.sample reads {error}, which is not a column of the design. "
+            "Pass it in design=."
+        ) from error
+
+
+def _check_parameters(model: Model) -> None:
+    """A parameter may lie on its limit, as a weight of zero does, but not beyond it."""
+    parameters = [(field, leaf) for field, leaf in fields_of(model) if field.role == "parameter"]
+    if unset := [field.name for field, leaf in parameters if leaf is None]:
+        raise DataError(f"To simulate, the model needs a value for {listing(unset)}.")
+    for field, leaf in parameters:
+        if is_tracer(leaf):
+            continue
+        value = np.asarray(leaf)
+        lower, upper = field.constraint.bounds(value.shape)
+        if not ((lower <= value) & (value <= upper)).all():
+            raise DataError(f"To simulate, {field.name} must be {field.constraint}, not {value}.")
 
 
 def _without_design(model: Any, keys: Array) -> Any:
