@@ -63,7 +63,7 @@ def profiles(datasets=1000):
         return np.array(limits)
 
     return Workload(
-        f"95% profile intervals for both parameters of {datasets:,} censored Weibull fits, n = {ROWS}",
+        f"Profile intervals for both parameters of {datasets:,} censored Weibull fits, n = {ROWS}",
         {"jaxest": Contender(ours), "iminuit (MINOS) + numba": Contender(minos)},
         rtol=2e-3,  # MINOS stops within about a hundredth of a standard error
     )

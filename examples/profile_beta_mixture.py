@@ -23,7 +23,7 @@ class BetaMixture(jx.Model):
         return jnp.log((1 - self.pi) * first + self.pi * second)
 
 
-x = np.random.default_rng(0).random(1000)
+x = np.random.default_rng(1).random(1000)
 fit = jx.mle(BetaMixture(pi=0.5, a=2.0, b=2.0), x)
 with warnings.catch_warnings():  # there are several optima; the summary says if it met a better one
     warnings.simplefilter("ignore", jx.EstimationWarning)

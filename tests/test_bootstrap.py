@@ -42,7 +42,9 @@ def test_resampled_rows_give_the_exact_bootstrap_moments():
 def test_intervals_match_scipy(method):
     result = jx.bootstrap(fit_normal(SKEWED), 0, 20_000, fn="mean")
     same = type("Replicates", (), {"bootstrap_distribution": result.estimates})
-    theirs = stats.bootstrap((SKEWED,), np.mean, n_resamples=0, bootstrap_result=same, method=method)
+    theirs = stats.bootstrap(
+        (SKEWED,), np.mean, n_resamples=0, bootstrap_result=same, method=method
+    )
     assert_allclose(result.conf_int(method=method), theirs.confidence_interval, 1e-3)
 
 
@@ -84,7 +86,7 @@ def test_parametric_draws_keep_covariates_even_those_that_the_likelihood_ignores
 
     time = np.random.default_rng(0).exponential(size=400)
     data = {"time": np.minimum(time, 0.5), "event": time < 0.5}
-    fit = jx.mle(Censored(rate=1.0), data | {"limit": np.full(400, 0.5)})
+    fit = jx.mle(Censored(rate=1.0), data | {"limit": np.full(400, 0.5), "id": ["a"] * 400})
     result = jx.bootstrap(fit, 0, 1000, parametric=True)
     assert_allclose(result.se["rate"], fit.se["rate"], 0.1)
     fit = jx.mle(Censored(rate=1.0), data)
@@ -147,7 +149,9 @@ def test_the_three_tests_match_statsmodels():
     score = null.score_test(DATA["x"][:, None])[0]
     assert_allclose(jx.score_test(small).statistic, score, 1e-6)
     robust = jx.robust(large)
-    assert_allclose(jx.wald_test(robust, "b1").statistic, (full.params[1] / robust.se["b1"]) ** 2, 1e-6)
+    assert_allclose(
+        jx.wald_test(robust, "b1").statistic, (full.params[1] / robust.se["b1"]) ** 2, 1e-6
+    )
 
 
 def test_tests_in_a_batch_hold_their_size():
@@ -218,7 +222,9 @@ def test_tests_that_make_no_sense():
     small, large = fit_counts(DATA, fixed=["b1"]), fit_counts(DATA)
     with pytest.raises(jx.DataError, match="fewer free parameters"):
         jx.lr_test(large, small)
-    nothing_free = jx.mle(Counts(b0=large.params["b0"], b1=large.params["b1"]), DATA, fixed=["b0", "b1"])
+    nothing_free = jx.mle(
+        Counts(b0=large.params["b0"], b1=large.params["b1"]), DATA, fixed=["b0", "b1"]
+    )
     with pytest.raises(jx.DataError, match="not nested"):
         jx.lr_test(nothing_free, small)
     with pytest.raises(jx.DataError, match="b1 has no Wald error"):

@@ -147,7 +147,9 @@ def poisson_cluster_epil(frame):
 
 @case
 def negbin_regression_quine(frame):
-    fit = lambda age: jx.mle(jx.Regression(jx.NegativeBinomial(), f"Days ~ Eth + Sex {age} + Lrn"), frame)
+    fit = lambda age: jx.mle(
+        jx.Regression(jx.NegativeBinomial(), f"Days ~ Eth + Sex {age} + Lrn"), frame
+    )
     return fit("+ Age"), {"size": of(lambda mean, dispersion: 1 / dispersion), "null": fit("")}
 
 

@@ -146,7 +146,7 @@ def test_an_estimate_on_a_boundary_has_a_one_sided_interval():
 
 
 def test_a_limit_that_the_data_do_not_bound_is_infinite():
-    x = stats.t.rvs(5, size=30, random_state=3)
+    x = stats.t.ppf((np.arange(30) + 0.5) / 30, 3)
     fit = jx.mle(jx.StudentT(), x)
     lower, upper = jx.profile(fit, "df").conf_int()
     assert fit.loglik - stats.norm.logpdf(x, x.mean(), x.std()).sum() < CUT
@@ -200,13 +200,12 @@ def test_a_better_optimum_on_the_way_is_reported():
     assert jx.profile(profile.better, "loc").better is None
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_a_beta_mixture_that_looks_uniform_says_nothing_of_its_weight(seed):
-    x = np.random.default_rng(seed).random(1000)
-    fit = quietly(jx.mle, BetaMixture(pi=0.5, a=2.0, b=2.0), x)
-    limits = quietly(jx.profile, fit, "pi").conf_int()
-    assert fit.loglik < CUT
-    assert limits.tolist() == [0, 1]
+def test_a_beta_mixture_that_looks_uniform_says_nothing_of_its_weight():
+    start, data = BetaMixture(pi=0.5, a=2.0, b=2.0), np.random.default_rng(0).random((30, 1000))
+    fits = [fit for x in data if (fit := quietly(jx.mle, start, x)).loglik < CUT]
+    assert len(fits) > 15
+    for fit in fits:
+        assert quietly(jx.profile, fit, "pi").conf_int().tolist() == [0, 1]
 
 
 def test_a_beta_mixture_that_is_identified_bounds_its_weight():

@@ -37,7 +37,9 @@ def simulate(model: Any, key: Any = None, n: int | None = None, design: Any = No
         check_count("n", n)
     if design is not None:
         model, design = model.prepare_data(design)
-    numbers, static = eqx.partition((model, None if design is None else as_arrays(design)), is_array)
+    numbers, static = eqx.partition(
+        (model, None if design is None else as_arrays(design)), is_array
+    )
     leaves, structure = jax.tree.flatten(static)
     kernel = _drawer(structure, tuple(leaves), None if n is None else int(n))
     return _with_text(call(kernel, numbers, key_data(key)), design)

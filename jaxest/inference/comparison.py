@@ -16,6 +16,8 @@ from jaxest.inference.guards import caution, has_estimate, require_fit
 from jaxest.inference.rows import host_weights
 from jaxest.runtime.mesh import on_host
 
+_RESPONSE = "column 'y'"
+
 
 def compare(fits: Any, *more: Fit) -> "Comparison":
     """AIC and BIC of several fits to the same data: a list of them, or a dict by name."""
@@ -126,18 +128,17 @@ def _difference(one: Problem, other: Problem) -> str:
     unweighted = (first_weights == 1).all() and (second_weights == 1).all()
     if not (unweighted or equal(first_weights, second_weights)):
         return "their weights differ, or missing values dropped different rows"
-    # A matrix of covariates may differ between models, but not a column of the same name.
+    # Beside a common response, matrices of covariates may differ. Nothing else of one name may.
     shared = [k for k in first if k in second and first[k].shape == second[k].shape]
     changed = [k for k in shared if not equal(first[k], second[k])]
-    if single := [k for k in changed if first[k].ndim < 2]:
-        return f"they disagree on {single[0]}"
+    kept = [k for k in shared if k not in changed and (first[k].ndim < 2 or k == _RESPONSE)]
+    if wrong := [k for k in changed if first[k].ndim < 2 or k == _RESPONSE or not kept]:
+        return f"they disagree on {wrong[0]}"
     # A column that never varies, such as an intercept, is no sign of common data.
     telling = [x for x in first.values() if x.size and (x != x.flat[0]).any()] or first.values()
     if not any(equal(a, b) for a in telling for b in second.values()):
-        counts = len(first_weights), len(second_weights)
-        return "they share no column" if len(set(counts)) == 1 else "they have {} and {} rows".format(*counts)
-    if changed and any(k not in changed and first[k].ndim > 1 for k in shared):
-        return f"they disagree on {changed[0]}"
+        counts = sorted({len(first_weights), len(second_weights)})
+        return f"they share no column, and have {listing(counts)} rows"
     return ""
 
 

@@ -47,7 +47,9 @@ def _settle(
         arrived = smooth | (np.abs(linear) + (miss / spread) ** 2 < 3 * slack)
         stuck = (number > 0) & (np.abs(new.x - near.x) < 1e-4 * np.abs(miss))
         reached = new.height - linear - np.where(smooth & np.isfinite(new.bend), quadratic, 0)
-        heights[left] = np.select([~new.trusted, arrived, stuck], [np.nan, reached, -np.inf], np.nan)
+        heights[left] = np.select(
+            [~new.trusted, arrived, stuck], [np.nan, reached, -np.inf], np.nan
+        )
 
         slow = np.abs(miss) > 0.1 * np.abs(target - near.x)
         spread = np.clip(0.1 / np.abs(new.force), spread / 30, spread / np.where(slow, 30, 1))

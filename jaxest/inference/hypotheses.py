@@ -48,7 +48,9 @@ class HypothesisTest(Result):
 
     def _page(self) -> Page:
         statistic = np.atleast_1d(self.statistic)
-        table: dict[str, Any] = {"dataset": np.arange(len(statistic))} if np.ndim(self.statistic) else {}
+        table: dict[str, Any] = (
+            {"dataset": np.arange(len(statistic))} if np.ndim(self.statistic) else {}
+        )
         table |= {"statistic": statistic, "df": [self.df] * len(statistic)}
         table["p_value"] = np.atleast_1d(self.p_value)
         return Page(self.title, table, [f"The null distribution is {self.null}.", *self.notes])
@@ -116,8 +118,8 @@ def _with_boundary(test: HypothesisTest, small: Fit, large: Fit) -> HypothesisTe
     extra = {*large.layout.slots} & {*layout.slots}
     more = labelled and (
         not small.problems.groups[0].form.has_labels
-        or large.layout.size > layout.size
-        and any(large.layout.slots[n].shape[:1] != layout.slots[n].shape[:1] for n in extra)
+        or (large.layout.size > layout.size
+        and any(large.layout.slots[n].shape[:1] != layout.slots[n].shape[:1] for n in extra))
     )
     ridged = any((fit.solution.marks == Mark.FLAT).any() for fit in (small, large))
     if more or ridged or len(freed) > 1 or (freed and labelled):
@@ -146,7 +148,9 @@ def _bootstrapped(
     tested = ~np.isnan(np.atleast_1d(test.statistic))
     for number in np.flatnonzero(tested):
         seed = int(np.random.default_rng([*key_data(key).tolist(), number]).integers(2**63))
-        low, high = (_null_heights(fit, pairs[number][0], seed, replicates, design) for fit in pairs[number])
+        low, high = (
+            _null_heights(fit, pairs[number][0], seed, replicates, design) for fit in pairs[number]
+        )
         null[number] = 2 * np.maximum(high - low, 0)
     failed, null = int(np.isnan(null[tested]).sum()), unstacked(small, null)
     least = test.statistic - 2 * margin(np.asarray(large.loglik))
@@ -190,7 +194,9 @@ def wald_test(fit: Fit, hypothesis: Any, value: Any = 0.0) -> HypothesisTest:
         value = np.concatenate([np.broadcast_to(x, part).ravel() for x, part in pairs])
     value = np.ravel(np.asarray(value, float))
     if value.size not in (1, len(shape.names)):
-        raise DataError(f"The hypothesis has {len(shape.names)} elements, but value has {value.size}.")
+        raise DataError(
+            f"The hypothesis has {len(shape.names)} elements, but value has {value.size}."
+        )
     if ((value <= shape.lower) | (value >= shape.upper)).any():
         raise DataError("A Wald test needs a value inside the parameter's range. Use jx.lr_test.")
     root = linear.root
@@ -218,7 +224,11 @@ def score_test(fit: Fit, names: Any = None) -> HypothesisTest:
     require_estimate(fit, "score_test")
     caution_if_robust(fit, "score_test")
     layout = fit.layout
-    freed = layout.held if names is None else np.isin(np.arange(layout.size), quantity_of(fit, names).positions)
+    freed = (
+        layout.held
+        if names is None
+        else np.isin(np.arange(layout.size), quantity_of(fit, names).positions)
+    )
     if not freed.any() or (freed & ~layout.held).any():
         raise DataError(
             "A score test frees parameters that the fit held fixed. Fit the null hypothesis "
@@ -247,7 +257,9 @@ def _expansion(moving: tuple[bool, ...]) -> Any:
         layout = problem.layout
         moves, still = layout.unravel(np.array(moving)), layout.unravel(solution.values)
         # What stays fixed is kept out of reach of derivatives, which it may not have.
-        chart = lambda v: {n: x if moves[n].any() else still[n] for n, x in layout.unravel(v).items()}
+        chart = lambda v: {
+            n: x if moves[n].any() else still[n] for n, x in layout.unravel(v).items()
+        }
         return problem.expand(solution.values, directions, chart)
 
     return expansion

@@ -89,7 +89,9 @@ def _pinned(problem: Problem, own: tuple[Axes, Spring], function: Traced | None)
 def clear_of_limits(fit: Fit) -> Fit:
     """The fit, drawn back from any limit so near that rounding hides the distance to it."""
     solution, layout = fit.solution, fit.layout
-    both = [np.isfinite([s.constraint.lower, s.constraint.upper]).all() for s in layout.slots.values()]
+    both = [
+        np.isfinite([s.constraint.lower, s.constraint.upper]).all() for s in layout.slots.values()
+    ]
     reach = np.where(np.array(both)[layout.owners[1]] & layout.logarithmic, _LOGIT_REACH, np.inf)
     if (np.abs(solution.free) > reach).any():
         free = np.clip(solution.free, -reach, reach)

@@ -29,7 +29,9 @@ from jaxest.solvers.derivatives import slopes_along
 _ROWS_AT_ONCE = 64
 
 
-def predict(fit: Fit, data: Any = None, fn: Callable[[Any, Any], Any] | None = None) -> "Prediction":
+def predict(
+    fit: Fit, data: Any = None, fn: Callable[[Any, Any], Any] | None = None
+) -> "Prediction":
     """The fitted model's mean response at each row of `data`.
 
     Args:
@@ -74,7 +76,9 @@ def _rows(fit: Fit, data: Any) -> Any:
     rows = jax.tree.map_with_path(cast, as_arrays(data))
     lengths = {len(column) for column in jax.tree.leaves(rows)}
     if len(lengths - {1}) > 1 or not all(lengths) or not lengths:
-        raise DataError(f"The data need columns of one length, but have {listing(sorted(lengths)) or 'none'}.")
+        raise DataError(
+            f"The data need columns of one length, but have {listing(sorted(lengths)) or 'none'}."
+        )
     return jax.tree.map(lambda x: np.broadcast_to(x, (max(lengths), *x.shape[1:])), rows)
 
 
@@ -82,7 +86,9 @@ def _at_row(fn: Any, model: Any, row: Any) -> Array:
     try:
         return jnp.asarray(model.expected_value(row) if fn is None else fn(model, row), float)
     except KeyError as error:
-        raise DataError(f"The prediction reads {error}, which is not a column of the data.") from None
+        raise DataError(
+            f"The prediction reads {error}, which is not a column of the data."
+        ) from None
 
 
 class Prediction(Result):
@@ -97,7 +103,9 @@ class Prediction(Result):
 
     def _trace(self) -> Traced:
         fn, layout = self._request.get(), self.fit.layout
-        flat = lambda params, constants, row: _at_row(fn, layout.build(params, constants), row).ravel()
+        flat = lambda params, constants, row: _at_row(
+            fn, layout.build(params, constants), row
+        ).ravel()
         return Traced.of(flat, *arguments(self.fit), jax.tree.map(lambda x: x[0], self._rows))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -134,7 +142,9 @@ class Prediction(Result):
             self._found[level] = np.where(ordered[..., None], ends, wald)
         return self._found[level]
 
-    def prediction_interval(self, *, level: float = 0.95, key: Any = None, draws: int = 10_000) -> Any:
+    def prediction_interval(
+        self, *, level: float = 0.95, key: Any = None, draws: int = 10_000
+    ) -> Any:
         """Intervals for a new observation at each row; a dict of them if the model draws several.
 
         They are quantiles of the model's own draws, each under parameters drawn from the
@@ -143,7 +153,9 @@ class Prediction(Result):
         check_level(level)
         check_count("draws", draws, 2)
         if not self.fit.batched and (self.fit.solution.marks == Mark.FLAT).any():
-            raise DataError(f"Parameters that are not identified cannot be drawn. {self.fit.message}")
+            raise DataError(
+                f"Parameters that are not identified cannot be drawn. {self.fit.message}"
+            )
         ranks = np.ceil(np.array([1 - level, 1 + level]) / 2 * draws).astype(int) - 1
         shared = self._rows, key_data(key), np.arange(draws), ranks
         found = self.fit.map(_quantiles, shared, self.fit.dense)
@@ -180,7 +192,9 @@ def _ends(problem: Problem, each: tuple[Solution, Array], shared: tuple[Traced, 
     moves = moves.reshape(len(jax.tree.leaves(rows)[0]), -1, moves.shape[-1])
 
     def ends(row: Any, moves: Array) -> Array:
-        at = lambda k, move: function(problem.params(solution.free + move), problem.constants, row)[k]
+        at = lambda k, move: function(problem.params(solution.free + move), problem.constants, row)[
+            k
+        ]
         return jnp.stack([jax.vmap(at)(jnp.arange(len(moves)), s * moves) for s in (-1, 1)], -1)
 
     return jax.vmap(ends)(rows, moves).reshape(-1, 2)

@@ -150,7 +150,9 @@ class Profile(Result):
         extra = np.where(np.isfinite(limits), extra, 4 * width)
         reach = np.clip(inner + outwards * extra, bounds[:, :1], bounds[:, 1:])
         middle = np.where(np.isfinite(value), value, reach.mean(-1, keepdims=True))
-        middle = np.where((middle == reach).any(-1, keepdims=True), reach.mean(-1)[..., None], middle)
+        middle = np.where(
+            (middle == reach).any(-1, keepdims=True), reach.mean(-1)[..., None], middle
+        )
         steps = np.linspace(-1, 1, points)
         sides = np.where(steps < 0, middle - reach[..., :1], reach[..., 1:] - middle)
         return np.clip(middle + steps * sides, reach[..., :1], reach[..., 1:])
@@ -181,8 +183,8 @@ class Profile(Result):
             gain = np.nanmax(survey.best_height - survey.top)
             where = f" in {survey.improved.sum():,} datasets (see .improved)" * self.fit.batched
             troubles.append(
-                f"The profile met a better optimum{where}, higher by {gain:.3g}. The fit is "
-                "only a local maximum, and the limits are measured from it: profile .better instead."
+                f"The profile met a better optimum{where}, higher by {gain:.3g}. The fit is only "
+                "a local maximum, and the limits are measured from it: profile .better instead."
             )
         failed = functools.reduce(np.logical_or, (e == End.FAILED for _, e in self._found.values()))
         failed = failed.any(-1) & stacked(self.fit, has_estimate(self.fit))[:, None]

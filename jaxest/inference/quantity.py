@@ -158,7 +158,9 @@ def differentiate(problem: Problem, values: Array, function: Traced) -> tuple[Ar
     layout = problem.layout
     at = lambda moved: function(layout.natural(moved, values), problem.constants)
     value = at(values)
-    backward = function.mode == "reverse" or (function.mode == "mixed" and 4 * value.size < layout.size)
+    backward = function.mode == "reverse" or (
+        function.mode == "mixed" and 4 * value.size < layout.size
+    )
     gradient = (jax.jacrev if backward else jax.jacfwd)(at)(values)
     return value, jnp.where(layout.held, 0, gradient)
 

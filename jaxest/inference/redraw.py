@@ -81,12 +81,12 @@ def _unread(fit: Fit) -> dict[int, Any]:
             continue
         shape = (row_count(problem),) * form.rowwise + leaf.shape
         column = given.get(k)
-        if is_array(column) and member is not None and np.size(column) > np.prod(shape):
-            column = column[member]  # type: ignore[index]
-        if np.ndim(column) == 0 and column is not None and not isinstance(column, str):
-            column = np.full(shape, column)
-        fits = is_array(column) and np.size(column) == np.prod(shape)
-        unread[k] = np.reshape(column, shape).astype(leaf.dtype) if fits else np.full(shape, np.nan)  # type: ignore[arg-type]
+        column = np.asarray(column if is_array(column) or type(column) in (int, bool) else np.nan)
+        if member is not None and column.size > np.prod(shape):
+            column = column[member]
+        if column.size != np.prod(shape):
+            column = np.full(shape, np.nan if column.ndim else column)
+        unread[k] = column.reshape(shape).astype(float if np.isnan(column).any() else leaf.dtype)
     return unread
 
 
@@ -102,7 +102,9 @@ def _redraw(problem: Problem, number: Array, recipe: _Recipe) -> Problem:
     if isinstance(old, dict) and isinstance(drawn, Mapping):
         new = old | {k: x for k, x in drawn.items() if k in old and x is not design.get(k)}
     found = jax.tree.leaves(new)
-    columns = [found[k] for k in problem.form.used] if len(found) == len(problem.form.leaves) else []
+    columns = (
+        [found[k] for k in problem.form.used] if len(found) == len(problem.form.leaves) else []
+    )
     pairs = list(zip(columns, problem.columns, strict=False))
     if all(x is y for x, y in pairs) or any(jnp.size(x) != y.size for x, y in pairs):
         raise ModelError(

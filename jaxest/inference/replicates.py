@@ -70,7 +70,9 @@ class Bootstrap(Result):
 
     def derive(self, fn: Any) -> "Bootstrap":
         """The same refits, seen through a function of the model."""
-        return Bootstrap.of(self.fit, self.plan, self.values, self.status, quantity_of(self.fit, fn))
+        return Bootstrap.of(
+            self.fit, self.plan, self.values, self.status, quantity_of(self.fit, fn)
+        )
 
     @property
     def replicates(self) -> int:
@@ -119,7 +121,7 @@ class Bootstrap(Result):
         count, value = (~np.isnan(draws)).sum(-1, keepdims=True), self.linear.value[..., None]
         with np.errstate(all="ignore"):
             if method.lower() == "bca":
-                # Refits that tie with the estimate, as on counts, differ from it by their tolerance.
+                # Refits that tie with the estimate, as on counts, differ by their tolerance.
                 tie = 1e-3 * np.nan_to_num(self._moments[1], nan=0, posinf=0)[..., None]
                 below = 0.5 * (draws < value - tie) + 0.5 * (draws <= value + tie)
                 shift = ndtri(below.sum(-1, keepdims=True) / count)

@@ -82,7 +82,10 @@ def bootstrap(
             batches = _picked(single, rows, random, replicates)
         else:
             batches = _counted(single, units[number], random, replicates)
-        parts = [refit(single, batch, _TOLERANCE, progress)._replace(basis=None, factor=None) for batch in batches]
+        parts = [
+            refit(single, batch, _TOLERANCE, progress)._replace(basis=None, factor=None)
+            for batch in batches
+        ]
         refits = Fit(single.problems, jax.tree.map(lambda *x: np.concatenate(x), *parts))
         values[number] = np.where(refits.converged[:, None], refits.flat_params, np.nan)
         status[number] = refits.status
@@ -100,9 +103,13 @@ def _units(fit: Fit, singles: list[Fit], clusters: Any, sampling_weights: bool) 
         raise DataError("sampling_weights=True marks the fit's weights, but this fit has none.")
     weights = [host_weights(problem) for problem in problems]
     if clusters is not None:
-        codes = cluster_codes(fit, clusters, list(map(row_count, problems)), lambda k: weights[k] > 0)
+        codes = cluster_codes(
+            fit, clusters, list(map(row_count, problems)), lambda k: weights[k] > 0
+        )
         codes = np.pad(codes, [(0, 0), (0, max(map(len, weights)) - codes.shape[1])])
-        return [Units(c[: len(w)], w, np.ones(c.max() + 1)) for c, w in zip(codes, weights, strict=True)]
+        return [
+            Units(c[: len(w)], w, np.ones(c.max() + 1)) for c, w in zip(codes, weights, strict=True)
+        ]
     units = []
     for weight in weights:
         live = weight > 0

@@ -16,7 +16,14 @@ from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Solution
 from jaxest.inference.guards import require_estimate
 from jaxest.inference.quantity import information_factor
-from jaxest.inference.rows import cluster_codes, has_scores, host_weights, row_count, row_scores, scores
+from jaxest.inference.rows import (
+    cluster_codes,
+    has_scores,
+    host_weights,
+    row_count,
+    row_scores,
+    scores,
+)
 from jaxest.runtime.tracing import namespace, tracing
 
 

@@ -52,7 +52,9 @@ def stability(fit: Fit, *, size: float = 0.25) -> "Stability":
     if not 0 < size < np.inf:
         raise ValueError(f"size must be a positive number, and is {size}.")
     if not fit.batched and fit.status in (Status.NOT_FINITE, Status.NOT_CONVERGED):
-        raise DataError(f"jx.stability needs a fit that finished, and this one is {fit.status.name}. {fit.message}")
+        raise DataError(
+            f"jx.stability needs a finished fit, and this one is {fit.status.name}. {fit.message}"
+        )
     if not fit.layout.free_size:
         raise DataError("Every parameter is fixed, so there is no estimate to move.")
     fit = by_likelihood(fit)
@@ -129,7 +131,9 @@ class Stability(Result):
         shift = np.abs(self.refits.estimates - self.fit.flat_params[..., None, :]) / se
         ratio = np.maximum(self.refits.se / se, se / self.refits.se)
         still = held | (se[..., 0, :] == 0)
-        return np.where(still, 0, np.fmax.reduce(shift, -2)), np.where(still, 1, np.fmax.reduce(ratio, -2))
+        return np.where(still, 0, np.fmax.reduce(shift, -2)), np.where(
+            still, 1, np.fmax.reduce(ratio, -2)
+        )
 
     @property
     def shift(self) -> dict[str, Any]:
@@ -204,12 +208,14 @@ class Stability(Result):
             return f"Unstable. The fit is {fit.status.name}, not a regular maximum. {fit.message}"
         if self.stable:
             return (
-                f"Stable. Small changes in the data move no estimate by more than {shift.max():.2g} "
-                f"standard errors, and change no error by more than {ratio.max() - 1:.0%}."
+                f"Stable. Small changes in the data move estimates by at most {shift.max():.2g} "
+                f"standard errors, and change errors by at most {ratio.max() - 1:.0%}."
             )
         reasons = []
         if self._shaky.any():
-            k = int(np.argmax(np.maximum(shift / MOST_SHIFT, ratio / MOST_ERROR_RATIO) * self._shaky))
+            k = int(
+                np.argmax(np.maximum(shift / MOST_SHIFT, ratio / MOST_ERROR_RATIO) * self._shaky)
+            )
             ends = self.refits.estimates[:, k]
             reasons.append(
                 f"move {fit.layout.names[k]} from {fit.flat_params[k]:.6g} to between "
@@ -240,7 +246,9 @@ class Stability(Result):
         )
 
     def _page(self) -> Page:
-        table = {name: x for name, x in self._columns().items() if name != "stable" or self.fit.batched}
+        table = {
+            name: x for name, x in self._columns().items() if name != "stable" or self.fit.batched
+        }
         notes, fit = [self.message], self.fit
         if not fit.batched and fit.status == Status.MAXIMUM and fit.problems.groups[0].form.rowwise:
             notes.append(f"The most influential: {rows_named(self.influential_rows.tolist())}.")
@@ -256,9 +264,13 @@ def _data_sensitivity(fit: Fit) -> dict[str, Any]:
     solution, layout, problem = fit.solution, fit.layout, fit.problems.groups[0]
     form, directions = problem.form, solution.factor @ solution.basis.T
     each = np.tile(solution.free, (layout.size, 1)), directions
-    columns = [np.moveaxis(x, 0, -1) for x in fit.problems.map(pulls, np.zeros(layout.size, int), each)]
+    columns = [
+        np.moveaxis(x, 0, -1) for x in fit.problems.map(pulls, np.zeros(layout.size, int), each)
+    ]
     if form.rowwise:
         columns = [(x.T * host_weights(problem)).T[: row_count(problem)] for x in columns]
     by_name = dict(zip(form.used, map(layout.unravel, columns), strict=True))
-    leaves = lambda name: [by_name[k][name] if k in by_name else None for k in range(len(form.leaves))]
+    leaves = lambda name: [
+        by_name[k][name] if k in by_name else None for k in range(len(form.leaves))
+    ]
     return {name: jax.tree.unflatten(form.structure, leaves(name)) for name in layout.slots}

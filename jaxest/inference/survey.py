@@ -81,8 +81,14 @@ class Survey:
             search = self.search(datasets, Axes(elements[:, None], signs[:, None, None]), depth)
             found = unlink(signs * search.limit, *bounds[elements].T)
             # An edge is approached but never met, and is most often zero.
-            found[(search.end == End.EDGE) & (np.abs(found) < 0.1 * search.stride) & ~search.terrain.linked] = 0
-            limits[where] = signs * np.maximum(signs * found, signs * self.value[datasets, elements])
+            found[
+                (search.end == End.EDGE)
+                & (np.abs(found) < 0.1 * search.stride)
+                & ~search.terrain.linked
+            ] = 0
+            limits[where] = signs * np.maximum(
+                signs * found, signs * self.value[datasets, elements]
+            )
             ends[where] = search.end
         return limits + 0.0, ends
 

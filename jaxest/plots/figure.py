@@ -27,7 +27,10 @@ def new_figure(panels: int = 1, columns: int = 3, **options: Any) -> tuple[Any, 
     pyplot = require("matplotlib.pyplot", "plots")
     rows = -(-panels // columns)
     columns = -(-panels // rows)
-    options = {"figsize": (_PANEL[0] * columns, _PANEL[1] * rows), "layout": "constrained"} | options
+    options = {
+        "figsize": (_PANEL[0] * columns, _PANEL[1] * rows),
+        "layout": "constrained",
+    } | options
     figure, grid = pyplot.subplots(rows, columns, squeeze=False, **options)
     axes = list(grid.ravel())
     for spare in axes[panels:]:

@@ -41,7 +41,9 @@ def _histograms(names: Sequence[str], draws: np.ndarray, counted: str) -> tuple[
     figure, axes = _panels(names)
     for panel, column in zip(axes, draws.T, strict=False):
         finite = column[np.isfinite(column)]
-        panel.hist(finite, 40 if len(finite) and np.ptp(finite) > 1e-12 * abs(finite[0]) else 1, alpha=0.7)
+        panel.hist(
+            finite, 40 if len(finite) and np.ptp(finite) > 1e-12 * abs(finite[0]) else 1, alpha=0.7
+        )
         hidden = len(column) - len(finite)
         panel.set_ylabel(counted + f" ({hidden:,} failed or infinite)" * (hidden > 0))
     return figure, axes
@@ -87,7 +89,9 @@ def _(profile: Profile, *, level: float = 0.95, points: int = 41) -> Any:
         if not np.isnan(ends).any():
             panel.axvspan(*np.clip(ends, x[0], x[-1]), alpha=0.12, linewidth=0, label="interval")
         top = max(np.fmax.reduce(y - profile.loglik), 0)
-        panel.set(ylim=(2.2 * cutoff, top - 0.15 * cutoff), ylabel="log-likelihood less its maximum")
+        panel.set(
+            ylim=(2.2 * cutoff, top - 0.15 * cutoff), ylabel="log-likelihood less its maximum"
+        )
     axes[0].legend(frameon=False, loc="lower center", ncols=3, fontsize="small")
     return figure
 
@@ -128,7 +132,9 @@ def _(result: Stability) -> Any:
     names, rowwise = fit.layout.names[: MOST_PANELS - 1], fit.problems.groups[0].form.rowwise
     figure, axes = new_figure(len(names) + rowwise)
     for k, (panel, name) in enumerate(zip(axes, names, strict=False)):
-        panel.plot(result.refits.estimates[:, k], result.refits.se[:, k], "o", alpha=0.6, label="refits")
+        panel.plot(
+            result.refits.estimates[:, k], result.refits.se[:, k], "o", alpha=0.6, label="refits"
+        )
         panel.plot(fit.flat_params[k], fit.flat_se[k], "k+", markersize=12, label="fit")
         panel.set(xlabel=plain(name), ylabel="standard error")
         panel.set_ylim(0, 1.1 * panel.get_ylim()[1])
@@ -150,7 +156,9 @@ def _(test: HypothesisTest) -> Any:
         return _histograms(["p-value"], test.p_value[:, None], "datasets")[0]
     if test.null_statistics is None:
         raise DataError("A single test has a plot only with a bootstrap null: pass bootstrap=999.")
-    figure, (panel,) = _histograms(["statistic under the null"], test.null_statistics[:, None], "refits")
+    figure, (panel,) = _histograms(
+        ["statistic under the null"], test.null_statistics[:, None], "refits"
+    )
     panel.axvline(test.statistic, color="black", label=f"observed, p = {test.p_value:.3g}")
     panel.legend(frameon=False)
     return figure
@@ -185,7 +193,9 @@ def _(prediction: Prediction, *, x: Any = None, level: float = 0.95) -> Any:
         if x is None:
             panel.vlines(place, *ends.T, color=line.get_color())
         else:
-            panel.fill_between(place[order], *ends.T, color=line.get_color(), alpha=0.2, linewidth=0)
+            panel.fill_between(
+                place[order], *ends.T, color=line.get_color(), alpha=0.2, linewidth=0
+            )
     label = "row" if x is None else getattr(x, "name", None) or "x"
     panel.set(xlabel=plain(label), ylabel=f"prediction and {100 * level:g}% interval")
     return figure
