@@ -54,7 +54,7 @@ def test_frequencies_are_resampled_as_observations_and_sampling_weights_as_rows(
     result = jx.bootstrap(fit, 0, 8000)
     assert_allclose(result.se["mean"], expanded.std() / np.sqrt(60), 0.04)
     whole = jx.bootstrap(fit_normal(expanded), 0, 8000)
-    assert_allclose(result.flat_conf_int(0.8, "bca"), whole.flat_conf_int(0.8, "bca"), 0.05)
+    assert_allclose(result.flat_conf_int(0.8, "bca"), whole.flat_conf_int(0.8, "bca"), atol=0.08)
     sampled = jx.bootstrap(fit, 0, 8000, sampling_weights=True)
     assert_allclose(sampled.se["mean"], jx.robust(fit, sampling_weights=True).se["mean"], 0.07)
 
