@@ -183,7 +183,7 @@ def test_a_null_on_a_limit_halves_the_p_value():
     test = jx.lr_test(small, jx.mle(Extra(tau=1.0), X))
     ratio = np.mean((X - 1) ** 2) / 2
     assert_allclose(test.p_value, stats.chi2.sf(30 * (ratio - 1 - np.log(ratio)), 1) / 2, 1e-6)
-    assert "tau is held on its limit" in test.summary()
+    assert "tau is held on its limit" in test.null
 
 
 def test_counting_components_needs_a_bootstrap_null_and_refits_keep_their_labels():
