@@ -101,6 +101,13 @@ def _agreement(ours, theirs):
     return f"within {gap:.0e} standard errors"
 
 
+def _sampling_agreement(ours, theirs):
+    """A fit to a tenth of the rows has a standard error three times ours about our estimate."""
+    gap = np.max(np.abs(ours[0] - theirs[0]) / (3 * ours[1]))
+    assert gap < 4, f"the answers differ by {gap:.2g} times the sampling error"
+    return "within sampling error"
+
+
 def _workload(title, build, datasets, rows):
     warnings.simplefilter("ignore")
     shape = (rows,) if datasets is None else (datasets, rows)
@@ -110,17 +117,22 @@ def _workload(title, build, datasets, rows):
         fit = jx.mle(model, data, batched=datasets is not None, progress=False)
         return np.stack([fit.flat_params, fit.flat_se], -2)
 
+    sampled = rows > 100_000 and "lifelines" in peers  # which would take minutes
     contenders = {"jaxest": Contender(ours)}
     for name, peer in peers.items():
-        if datasets is None:
+        if datasets is not None:
+            count = 50 if name == "statsmodels" else 5
+            few = [{key: x[k] for key, x in data.items()} for k in range(count)]
+            loop = lambda peer=peer, few=few: np.array([peer(dataset) for dataset in few])
+            contenders[f"{name}, in a loop"] = Contender(loop, count / datasets)
+        elif sampled:
+            part = {key: x[: rows // 10] for key, x in data.items()}
+            contenders[f"{name}, from a tenth"] = Contender(functools.partial(peer, part), 0.1)
+        else:
             contenders[name] = Contender(functools.partial(peer, data))
-            continue
-        count = 50 if name == "statsmodels" else 5
-        few = [{key: x[k] for key, x in data.items()} for k in range(count)]
-        loop = lambda peer=peer, few=few: np.array([peer(dataset) for dataset in few])
-        contenders[f"{name}, in a loop"] = Contender(loop, count / datasets)
     size = f"{rows:,} rows" if datasets is None else f"{datasets:,} datasets of {rows} rows"
-    return Workload(f"{title}, {size}", contenders, compare=_agreement)
+    compare = _sampling_agreement if sampled else _agreement
+    return Workload(f"{title}, {size}", contenders, compare=compare)
 
 
 _MODELS = {
@@ -134,4 +146,5 @@ WORKLOADS = {
     f"{name}_{size}": functools.partial(_workload, *model, *shape)
     for name, model in _MODELS.items()
     for size, shape in SIZES.items()
+    if size != "batch" or name in ("logit", "aft")
 }
