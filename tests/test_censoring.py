@@ -110,6 +110,8 @@ def test_sampling_needs_limits():
         jx.simulate(model, 0, 5)
     with pytest.raises(jx.DataError, match="without inspection times"):
         jx.simulate(model, 0, design=jx.interval_censored([1.0], [2.0]))
+    with pytest.raises(jx.DataError, match="column 'cap'"):
+        jx.simulate(jx.Censored(jx.Normal(0, 1), left=0, right="cap"), 0, design={"x": [1.0]})
     limit = np.repeat([1.0, 3.0], 2000)
     drawn = jx.simulate(model, 0, design={"right_limit": limit})
     assert ((drawn["value"] == limit) == drawn["right_censored"]).all()

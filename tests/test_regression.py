@@ -39,6 +39,8 @@ def test_formula_names_and_new_data():
     with pytest.raises(jx.DataError, match=r"levels.*'d'"):
         jx.predict(fit, new.assign(group="d"))
     drawn = jx.simulate(fit, 0, design=data.drop(columns="y"))
+    moved = jx.predict(fit, drawn | {"x": drawn["x"] + 1}).value
+    assert_allclose(moved, exact.fittedvalues + exact.params["x"], 1e-7)
     assert abs(np.std(drawn["y"] - exact.fittedvalues) / fit.params["scale"] - 1) < 0.3
 
 
@@ -156,6 +158,7 @@ def test_censored_response_as_one_entry_of_the_data():
         ({"loc": np.ones(3)}, "names of columns"),
         ({"loc": "x", "link": "logg"}, "no link 'logg'"),
         ({"loc": "x", "offset": {"scale": "x"}}, "only loc"),
+        ({"loc": "y ~ x", "response": "x"}, "both 'x' and 'y'"),
         ({"loc": "z"}, "'z', which is not a column"),
         ({"loc": "~ z"}, "does not fit the data"),
         ({"loc": "x", "coef": [1.0]}, "2 covariates"),

@@ -107,7 +107,9 @@ def test_glm(name, family, formula):
 
 def test_poisson_exposure_with_the_idle_ships_left_in():
     name = "poisson_offset_ships"
-    model = jx.Regression(jx.Poisson(), "incidents ~ type + C(year) + C(period)", exposure="service")
+    model = jx.Regression(
+        jx.Poisson(), "incidents ~ type + C(year) + C(period)", exposure="service"
+    )
     check_parameters(name, jx.mle(model, load(name)), "rate")
 
 

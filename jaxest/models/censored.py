@@ -42,10 +42,10 @@ class Censored(Wrapper):
 
     left: Any = const()
     right: Any = const()
-    observed: str | None
-    censored: str | None
-    side: str
-    inclusive: bool
+    observed: str | None = None
+    censored: str | None = None
+    side: str = "right"
+    inclusive: bool = False
 
     applies_last: ClassVar[bool] = True
 
@@ -95,6 +95,9 @@ class Censored(Wrapper):
             return row.get(f"{side}_limit")
         return per_row(limit, row)
 
+    def _has_limits(self) -> bool:
+        return self.left is not None or self.right is not None
+
     def _name(self, name: Any) -> Any:
         model: Any = self
         while not name and isinstance(model, Wrapper):
@@ -106,7 +109,7 @@ class Censored(Wrapper):
         if side == self.side and (named := self.observed or self.censored):
             return named, self.observed is not None
         usual = {f"{side}_censored": False}
-        if side == self.side and self.left is None and self.right is None:
+        if side == self.side and not self._has_limits():
             usual |= {"censored": False, "observed": True, "event": True}
         return next(((key, observed) for key, observed in usual.items() if key in row), None)
 
@@ -115,9 +118,9 @@ class Censored(Wrapper):
         if name:
             return name
         found = [key for key in _VALUES if key in row]
-        if "value" not in row and "lower" in row and "upper" in row:
-            if not found or not self._flag_column(row, self.side):
-                return "lower", "upper"
+        flagged = found and (self._flag_column(row, self.side) or self._has_limits())
+        if "lower" in row and "upper" in row and not flagged:
+            return "lower", "upper"
         if "value" in row or len(found) == 1:
             return found[0]
         return None
@@ -143,7 +146,8 @@ class Censored(Wrapper):
             for side in flags:
                 if column := self._flag_column(source, side):
                     flags[side] = 1 - source[column[0]] if column[1] else source[column[0]] * 1
-        if isinstance(value, tuple) or (self.left is self.right is flags["left"] is flags["right"]):
+        flagged = any(flag is not None for flag in flags.values())
+        if isinstance(value, tuple) or not (self._has_limits() or flagged):
             raise DataError(
                 "Censored cannot tell which rows are censored. Build the data with "
                 "jx.right_censored(time, observed=event), jx.left_censored or "
@@ -186,13 +190,17 @@ class Censored(Wrapper):
 
     def write(self, draw: Flagged, row: Any, name: Any = None) -> Any:
         name, source = self._name(name), row if isinstance(row, Mapping) else {}
+        for limit in (self.left, self.right):
+            if isinstance(limit, str) and limit not in source:
+                raise DataError(f"The design needs the censoring limits, in column {limit!r}.")
         nested = (name or "y") if isinstance(source.get(name or "y"), Mapping) else None
         if nested:
             source, name = source[nested], None
         columns = self._columns(source, name)
         if isinstance(columns, tuple) or "inspections" in source:
             bounds = _inspected(draw, row, self.family, self.inclusive)
-            part = dict(zip(columns if isinstance(columns, tuple) else Between._fields, bounds))  # noqa: B905
+            names = columns if isinstance(columns, tuple) else Between._fields
+            part = dict(zip(names, bounds, strict=True))
         else:
             part = {columns or "value": draw.value} | self._written_flags(draw, source)
         if nested:
@@ -203,7 +211,9 @@ class Censored(Wrapper):
         written = {}
         for side, flag in (("left", draw.left), ("right", draw.right)):
             column = self._flag_column(source, side)
-            if flag is None and (column or (side == self.side and draw.left is draw.right)):
+            if flag is None and (
+                column or (side == self.side and draw.left is None and draw.right is None)
+            ):
                 words = {"how": f"{side}=", "column": f"'{side}_limit'"}
                 raise DataError(_NEEDS_LIMITS.format(what="censoring limits", **words))
             if flag is not None and (column or getattr(self, side) is None):

@@ -71,13 +71,18 @@ class Between(NamedTuple):
 
     def log_prob(self, family: Any, inclusive: bool) -> Array:
         exact, middle, width = self.is_exact(), self.point(), self.upper - self.lower
-        density, mass = family.log_prob(middle), log_between(family, *self.bounds(family, inclusive))
+        density, mass = (
+            family.log_prob(middle),
+            log_between(family, *self.bounds(family, inclusive)),
+        )
         if not getattr(family, "discrete", False):
             # Two tails that all but agree cancel, and then the density is as good as constant.
             log_width = jnp.log(jnp.where(exact, 1, width))
             small = jnp.finfo(mass.dtype).eps ** 0.4
             narrow = (width < small * jnp.abs(middle)) & (density + log_width < np.log(small))
-            narrow &= jnp.abs(family.log_prob(jnp.where(narrow, self.upper, middle)) - density) < small
+            narrow &= (
+                jnp.abs(family.log_prob(jnp.where(narrow, self.upper, middle)) - density) < small
+            )
             mass = jnp.where(narrow, density + log_width, mass)
         return jnp.where(exact, density, mass)
 

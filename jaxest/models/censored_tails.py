@@ -41,7 +41,7 @@ def log_difference(large: Array, small: Array) -> Array:
     return jnp.where(empty, -jnp.inf, large + jnp.where(nothing, 0, log1mexp(gap)))
 
 
-def log_between(family: Any, lower: Array | None, upper: Array | None) -> Array:
+def log_between(family: Any, lower: Any, upper: Any) -> Array:
     """log P(lower < X <= upper). A bound may be infinite, or None if it always is."""
     if lower is None and upper is None:
         return jnp.zeros(())

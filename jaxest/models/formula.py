@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxest.core.errors import DataError, listing
 from jaxest.core.tables import require
-from jaxest.runtime.tracing import is_tracer
+from jaxest.runtime.tracing import is_tracer, tracing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,11 @@ class Encoding:
     labels: tuple[str, ...]
     state: bytes = dataclasses.field(repr=False)  # the levels, centres and knots that it learned
     spec: Any = dataclasses.field(repr=False, compare=False)
+
+    def can_read(self, table: Mapping[str, Any]) -> bool:
+        """Whether the table has concrete values of every column that the formula needs."""
+        columns = [table.get(name) for name in _variables(self.spec, table)]
+        return bool(columns) and not (tracing() or any(x is None for x in columns))
 
 
 def encode(
@@ -61,7 +66,9 @@ def _frame(formula: str, table: Mapping[str, Any]) -> tuple[Any, tuple[int, ...]
             "A formula cannot encode traced data. Call model, data = model.prepare_data(data) "
             "outside the trace, and pass the numeric columns in."
         )
-    shapes = {np.shape(x) or (len(x),) for x in (columns or table).values() if hasattr(x, "__len__")}
+    shapes = {
+        np.shape(x) or (len(x),) for x in (columns or table).values() if hasattr(x, "__len__")
+    }
     if columns and len(shapes) > 1:
         raise DataError(f"The columns in {formula!r} have unequal shapes: {listing([*shapes])}.")
     shape = min(shapes, key=len, default=(1,))
@@ -83,9 +90,12 @@ def _flat(pandas: Any, column: Any) -> Any:
     return column.astype(np.int64) if column.dtype.kind in "iu" else column  # x**2 may overflow
 
 
+def _variables(spec: Any, table: Any) -> set[str]:
+    return {str(v) if v in table else v.root for v in spec.variables_by_source.get("data", ())}
+
+
 def _complete(spec: Any, frame: Any) -> Any:
-    variables = spec.variables_by_source.get("data", ())
-    names = {str(v) if v in frame else v.root for v in variables}
+    names = _variables(spec, frame)
     return frame[frame[[name for name in frame if name in names]].notna().all(axis=1)].copy()
 
 

@@ -46,9 +46,11 @@ class Regression(Wrapper):
     `link`, `offset`, `exposure`, `intercept` and `coef` may be dicts by parameter.
     """
 
-    coef: dict[str, Any] = eqx.field(metadata={"constraint": real, **inner().metadata})
-    predictors: tuple[Predictor, ...] = eqx.field(static=True)
-    constants: tuple[tuple[str, str], ...] = eqx.field(static=True)
+    coef: dict[str, Any] = eqx.field(
+        default_factory=dict, metadata={"constraint": real, **inner().metadata}
+    )
+    predictors: tuple[Predictor, ...] = eqx.field(static=True, default=())
+    constants: tuple[tuple[str, str], ...] = eqx.field(static=True, default=())
 
     def __init__(
         self,
@@ -86,9 +88,8 @@ class Regression(Wrapper):
             for value, option in ((link, "link"), (offset, "offset"), (exposure, "exposure"),
                                   (coef, "coef"))
         )  # fmt: skip
-        if not isinstance(intercept, Mapping):
-            intercept = dict.fromkeys(linked, intercept)  # type: ignore[arg-type]
-        intercepts = _by_parameter(intercept, linked, "intercept")
+        each = intercept if isinstance(intercept, Mapping) else dict.fromkeys(linked, intercept)
+        intercepts = _by_parameter(each, linked, "intercept")
 
         predictors = []
         for name in linked:
@@ -97,6 +98,8 @@ class Regression(Wrapper):
                 columns = tuple(columns)
             elif "~" in columns:
                 left, right = (side.strip() for side in columns.split("~", 1))
+                if left and response not in (None, left.strip("`")):
+                    raise ModelError(f"The response cannot be both {response!r} and {left!r}.")
                 response = response or left.strip("`") or None
                 columns = f"~ {right}" + " - 1" * (intercepts.get(name) is False)
             predictors.append(
@@ -231,7 +234,7 @@ class Regression(Wrapper):
             )
         table = _with_computed_response(table, name)
         scalar = self.discrete or self.family.defines("log_cdf")
-        response = table.get(name or "y")
+        response: Any = table.get(name or "y")
         rows = np.shape(response) if scalar and not isinstance(response, Mapping) else None
         predictors = []
         for predictor in self.predictors:
@@ -243,10 +246,14 @@ class Regression(Wrapper):
             model, table = Wrapper.prepare_data(unset, table, name)
             found = params_of(model.family)  # such as a probability for each category
             predictors = [
-                p if found.get(p.name) is None else dataclasses.replace(p, shape=found[p.name].shape)
+                p
+                if found.get(p.name) is None
+                else dataclasses.replace(p, shape=found[p.name].shape)
                 for p in predictors
             ]
-            model = model.replace(family=_with_fields(model.family, dict.fromkeys(self.coef, _LINKED)))
+            model = model.replace(
+                family=_with_fields(model.family, dict.fromkeys(self.coef, _LINKED))
+            )
         return model.replace(predictors=tuple(predictors)), table
 
     def _start(self, responses: Any, data: Any, key: Array) -> Self:
@@ -323,7 +330,9 @@ def _by_parameter(value: Any, linked: Sequence[str], option: str) -> Mapping[str
         value = {_main(linked, f"{option}=, unless it is a dict,"): value}
     for name, entry in value.items():
         if name not in linked:
-            raise ModelError(f"{option} names {name!r}, but only {listing(linked)} have covariates.")
+            raise ModelError(
+                f"{option} names {name!r}, but only {listing(linked)} have covariates."
+            )
         if option in ("offset", "exposure") and not isinstance(entry, str):
             raise ModelError(f"{option} takes the name of a column. Put its values in the data.")
     return value

@@ -48,7 +48,9 @@ class Predictor:
         if isinstance(columns, tuple):
             return self, table
         if self.is_formula:
-            if self.encoding and columns in table:
+            # A matrix from an earlier call is stale if the columns have changed, so it serves
+            # only where they are out of reach, as under a trace.
+            if self.encoding and columns in table and not self.encoding.can_read(table):
                 return self, table
             others = {k: x for k, x in table.items() if k != response and str(k)[:1] != "~"}
             encoding, matrix = encode(columns[1:].strip(), others or table, self.encoding)
@@ -104,7 +106,7 @@ class Predictor:
 
     def admits(self, value: Array) -> Any:
         """Whether a value meets the constraint, which some links do not ensure."""
-        inside = True
+        inside: Any = True
         if self.link.lower < self.constraint.lower:
             inside = jnp.all(value >= self.constraint.lower)
         if self.link.upper > self.constraint.upper:

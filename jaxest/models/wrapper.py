@@ -15,7 +15,7 @@ from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.model import Model, inner
 from jaxest.runtime.tracing import is_array, is_tracer
 
-_DELEGATED = ("sample", "expected_value", "canonical", "describe_collapse")
+_DELEGATED = ("sample", "expected_value", "canonical")
 
 
 class Wrapper(Model):
@@ -26,7 +26,7 @@ class Wrapper(Model):
     """
 
     family: Any = inner()
-    response: Any = eqx.field(static=True)
+    response: Any = eqx.field(static=True, default=None)
 
     applies_last: ClassVar[bool] = False  # whether other wrappers move inside this one
 
@@ -37,10 +37,6 @@ class Wrapper(Model):
     def discrete(self) -> bool | None:
         """Whether the response is a whole number; None if the family does not say."""
         return getattr(self.family, "discrete", None)
-
-    @property
-    def accepts_missing(self) -> bool:  # type: ignore[override]
-        return False
 
     @property
     def default_restarts(self) -> int:  # type: ignore[override]

@@ -78,7 +78,8 @@ class ZeroInflated(Wrapper):
         points = responses.point() if hasattr(responses, "point") else responses
         share = (jnp.sum(points == 0) + 0.5) / (len(points) + 1)
         zero = (0.6 * share if self.discrete else share) if self.zero is None else self.zero
-        return self.replace(family=start(self.family, *only(points != 0, (points, data)), key), zero=zero)
+        points, data = only(points != 0, (points, data))
+        return self.replace(family=start(self.family, points, data, key), zero=zero)
 
     def expected_stats(self, row: Any) -> tuple[Array, Array, Any]:
         response = self.read(row)
