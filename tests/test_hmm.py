@@ -123,7 +123,9 @@ def test_every_layout_of_lanes_takes_the_textbook_step(lengths):
     fit = quietly(jx.em, three_states(), data, accelerate=False, max_iter=1)
     loglik, params = baum_welch(sequences)
     np.testing.assert_allclose(fit.trace[0], loglik, 1e-12)
-    np.testing.assert_allclose(jax.jit(lambda: three_states().log_likelihood(data))(), loglik, 1e-12)
+    np.testing.assert_allclose(
+        jax.jit(lambda: three_states().log_likelihood(data))(), loglik, 1e-12
+    )
     for name, value in params.items():
         np.testing.assert_allclose(fit.params[name], value, 1e-10)
     assert fit.nobs == sum(lengths)

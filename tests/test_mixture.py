@@ -104,7 +104,9 @@ def test_weights_count_rows_and_fits_pickle():
     weighted, repeated = jx.em(NORMALS, x, weights=counts), jx.em(NORMALS, np.repeat(x, counts))
     np.testing.assert_allclose(weighted.flat_params, repeated.flat_params, 1e-6)
     np.testing.assert_allclose(weighted.flat_se, repeated.flat_se, 1e-5)
-    np.testing.assert_array_equal(pickle.loads(pickle.dumps(repeated)).model.loc, repeated.model.loc)
+    np.testing.assert_array_equal(
+        pickle.loads(pickle.dumps(repeated)).model.loc, repeated.model.loc
+    )
 
 
 def test_a_ragged_batch_matches_single_fits():
@@ -145,7 +147,9 @@ def test_different_families_with_different_supports():
     x = np.append(rng.exponential(1, 60), rng.normal(-4, 1, 40))
     fit = jx.em(jx.Mixture([jx.Exponential(), jx.Normal()]), x)
     assert list(fit.params)[:2] == ["components.0.rate", "components.1.loc"]
-    density = lambda r, m, s, w: w * stats.expon.pdf(x, 0, 1 / r) + (1 - w) * stats.norm.pdf(x, m, s)
+    density = lambda r, m, s, w: (
+        w * stats.expon.pdf(x, 0, 1 / r) + (1 - w) * stats.norm.pdf(x, m, s)
+    )
     assert_scipy_stays(fit, density, fit.flat_params[:4])
     np.testing.assert_allclose(fit.params["weights"], [0.6, 0.4], atol=0.01)
 

@@ -27,13 +27,17 @@ def numbered(fit, **names):
 @BOTH
 def test_faithful_waiting_times(verb):
     fit = verb(NORMALS, rdata("datasets", "faithful")["waiting"])
-    assert_reference("gmm_faithful_1d", fit, *numbered(fit, loc="mean", scale="sd", weights="weight"))
+    assert_reference(
+        "gmm_faithful_1d", fit, *numbered(fit, loc="mean", scale="sd", weights="weight")
+    )
     assert len(fit.restarts) == 10 and fit.restarts.reached_best > 5
 
 
 def test_faithful_in_two_dimensions():
     fit = jx.em(GAUSSIANS, rdata("datasets", "faithful")[["eruptions", "waiting"]])
-    assert_reference("gmm_faithful_2d", fit, *numbered(fit, loc="mean", cov="cov", weights="weight"))
+    assert_reference(
+        "gmm_faithful_2d", fit, *numbered(fit, loc="mean", cov="cov", weights="weight")
+    )
 
 
 @pytest.mark.parametrize("key", [None, 1, 2])

@@ -176,15 +176,13 @@ def _finished(run: Run, stop: _Stop, textbook: bool, audited: bool) -> Solution:
     settings = run.settings
     if textbook:
         run.settings = dataclasses.replace(settings, max_iter=settings.max_iter + 1000)
-        solution = run.solve(stop.solution, relabelled=False)
-        solution, run.settings = _borrow_verdict(stop.solution, solution, settings), settings
-    else:
-        solution = run.solve(stop.solution)
+    peak, run.settings = run.solve(stop.solution, relabelled=not textbook), settings
+    solution = _borrow_verdict(stop.solution, peak, settings) if textbook else peak
     if not audited:
         return solution
-    judged = among(solution.reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE)
-    lowered = (stop.drop > 0) & ~among(solution.reason, Reason.UNBOUNDED, Reason.BAD_DATA)
-    lowered |= judged & ~run.map(_keeps_height, solution._replace(basis=None, factor=None), None)
+    judged = among(peak.reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE)
+    lowered = (stop.drop > 0) & ~among(peak.reason, Reason.UNBOUNDED, Reason.BAD_DATA)
+    lowered |= judged & ~run.map(_keeps_height, peak._replace(basis=None, factor=None), None)
     return _overrule(solution, lowered, Reason.BAD_M_STEP)
 
 
@@ -202,7 +200,9 @@ def _race(run: Run, plan: _Plan) -> tuple[_Stop, np.ndarray]:
     stop = run.map(expect_and_maximise, run.numbers(), rough)
     serious = _contenders(run, stop, _RACE_MARGIN)
     again = Run(run.batch, run.members[serious], run.settings, progress=run.progress)
-    return _merged(stop, serious, again.map(expect_and_maximise, run.numbers()[serious], plan)), serious
+    return _merged(
+        stop, serious, again.map(expect_and_maximise, run.numbers()[serious], plan)
+    ), serious
 
 
 def _merged(old: Any, where: np.ndarray, new: Any) -> Any:

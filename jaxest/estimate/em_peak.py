@@ -65,4 +65,6 @@ def certify(problem: Problem, solution: Solution, settings: Settings) -> Solutio
     noise = 8 * jnp.finfo(free.dtype).eps * jnp.abs(solution.objective)
     peak = returned(orbit.image) & (jnp.abs(sloped) < _LEVEL * _NUDGE + noise + jnp.abs(curved) / 4)
     reason = jnp.where(peak, Reason.PEAK, Reason.UNFINISHED)
-    return moved(problem, solution, free, solution.objective, reason)._replace(values=solution.values)
+    return moved(problem, solution, free, solution.objective, reason)._replace(
+        values=solution.values
+    )

@@ -107,7 +107,9 @@ def choose_k(
     tests: dict[int, HypothesisTest] = {}
     if replicates:
         chosen, tests = _tested(usable, replicates, level, key, design)
-        rule = f"is the first that a bootstrap test against the next does not reject at {1 - level:g}"
+        rule = (
+            f"is the first that a bootstrap test against the next does not reject at {1 - level:g}"
+        )
     else:
         chosen, rule = min(usable, key=lambda n: usable[n].bic), "has the lowest BIC"
     if chosen == max(usable) and len(fits) > 1:

@@ -9,13 +9,13 @@ from jax import Array
 
 from jaxest.core.constraints import positive
 from jaxest.core.model import param
-from jaxest.models.families.base import Family
+from jaxest.models.families.base import Multivariate
 from jaxest.models.mixture_components import Stack
 from jaxest.numerics.special.elementary import LOG_ROOT_TWO_PI
 from jaxest.solvers.linalg import cholesky_pair
 
 
-class DiagonalNormal(Family):
+class DiagonalNormal(Multivariate):
     """Independent normal columns. `cov` holds their variances, or one for all if `spherical`."""
 
     accepts_missing: ClassVar[bool] = True
@@ -82,7 +82,8 @@ class Gaussians(Stack):
 
     @property
     def closed(self) -> bool:
-        return self.shared in ((), ("cov",) * (not isinstance(self.family, DiagonalNormal)))
+        tied = self.shared == ("cov",) and not isinstance(self.family, DiagonalNormal)
+        return tied or not self.shared
 
     def widths(self) -> Array:
         def width(model: Any) -> Array:
@@ -101,7 +102,9 @@ class Gaussians(Stack):
         x = jnp.concatenate([x, jnp.ones_like(x[:1])])
         # The rows are whitened before they are squared. Expanding the square first would lose
         # twice as many digits, which for distant clusters is all of them.
-        whiten = jnp.concatenate([inverses.mT, -jnp.sum(loc[..., None] * inverses, 1)[..., None]], 2)
+        whiten = jnp.concatenate(
+            [inverses.mT, -jnp.sum(loc[..., None] * inverses, 1)[..., None]], 2
+        )
         z = (whiten.reshape(k * d, d + 1) @ x).reshape(k, d, -1)
         heights = jnp.sum(jnp.log(jnp.diagonal(inverses, 0, 1, 2)) - LOG_ROOT_TWO_PI, 1)
 

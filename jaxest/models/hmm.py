@@ -16,9 +16,10 @@ from jaxest.core.model import param
 from jaxest.core.problem import Problem
 from jaxest.models import hmm_recursions as recursions
 from jaxest.models import mixture_collapse
+from jaxest.models.families.base import Multivariate
 from jaxest.models.hmm_recursions import Lanes, safe_log
 from jaxest.models.hmm_sequences import Sequences, beginnings, columns_of, joined, lists_sequences
-from jaxest.models.mixture_arguments import VECTOR_FAMILIES, as_components
+from jaxest.models.mixture_arguments import as_components
 from jaxest.models.mixture_base import Labelled, given_model
 from jaxest.models.mixture_components import total_over
 from jaxest.models.mixture_starts import completed, started
@@ -71,7 +72,9 @@ class HMM(Labelled):
         gaps: bool = False,
     ) -> None:
         if isinstance(initial, str) and initial not in ("stationary", "uniform"):
-            raise ModelError(f"initial takes probabilities, 'stationary' or 'uniform', not {initial!r}.")
+            raise ModelError(
+                f"initial takes probabilities, 'stationary' or 'uniform', not {initial!r}."
+            )
         self.parts = as_components(
             emission, k, covariance, shared, transition=transition, initial=initial
         )
@@ -127,7 +130,7 @@ class HMM(Labelled):
 
     @property
     def _emits_vectors(self) -> bool:
-        return isinstance(self.parts.kinds()[0], VECTOR_FAMILIES)
+        return isinstance(self.parts.kinds()[0], Multivariate)
 
     def prepare_data(self, data: Any) -> tuple[Self, Any]:
         first = None
@@ -222,7 +225,9 @@ class HMM(Labelled):
             shares = shares if span[1] is None else shares * span[1][None]
             if not closed:
                 return shares, span[0]
-            return jax.vmap(lambda x: total_over(x, 2))(shares), self.parts.evaluate(span[0], 2)[1](shares)
+            return jax.vmap(lambda x: total_over(x, 2))(shares), self.parts.evaluate(span[0], 2)[1](
+                shares
+            )
 
         if self.has_zeros:
             found = recursions.log_counts(*chain, logs[..., 0].T, steps.first)
@@ -247,7 +252,11 @@ class HMM(Labelled):
 
     def expected_log_likelihood(self, stats: Any) -> Array:
         starts, moves, shares, rows = stats
-        logs = safe_log(self._initial()), safe_log(self.transition), self.parts.block_log_probs(rows, 2)
+        logs = (
+            safe_log(self._initial()),
+            safe_log(self.transition),
+            self.parts.block_log_probs(rows, 2),
+        )
         pairs = zip((starts, moves, shares), logs, strict=True)
         return sum(jnp.sum(count * jnp.where(count > 0, log, 0)) for count, log in pairs)
 
@@ -316,13 +325,17 @@ class HMM(Labelled):
 
         uniform = jax.random.uniform(key_for(key, 0), (size,))
         states = lax.scan(advance, jnp.zeros((), int), (steps.first, uniform))[1]
-        rows = jax.vmap(self.parts.draw)(jax.random.split(key_for(key, 1), size), states, steps.rows)
+        rows = jax.vmap(self.parts.draw)(
+            jax.random.split(key_for(key, 1), size), states, steps.rows
+        )
         if (seen := steps.seen) is not None:
             rows = jax.tree.map(lambda x: jnp.where(seen, x.T, jnp.nan).T, rows)
         rows, states = jax.tree.map(lambda x: x.reshape(steps.shape + x.shape[1:]), (rows, states))
         given = design.rows if isinstance(design, Sequences) else design
         if isinstance(given, dict):
-            rows = given | (rows if isinstance(rows, dict) else dict.fromkeys(list(given)[:1], rows))
+            rows = given | (
+                rows if isinstance(rows, dict) else dict.fromkeys(list(given)[:1], rows)
+            )
         return design._replace(rows=rows) if isinstance(design, Sequences) else rows, states
 
     def smooth(self, data: Any) -> Any:

@@ -15,7 +15,9 @@ from jax import Array, lax
 
 _FEW_STATES = 8  # beyond this, a lane's matrix costs more than the lanes save
 _MOST_LANES = 120
-_BLOCK = 4000  # numbers; XLA would split a larger block over threads, which costs more than it saves
+_BLOCK = (
+    4000  # numbers; XLA would split a larger block over threads, which costs more than it saves
+)
 
 
 class Lanes(NamedTuple):

@@ -49,7 +49,9 @@ def joined(sequences: list[Any]) -> Sequences:
     if 0 in lengths:
         raise DataError(f"Sequence {lengths.index(0)} (counting from 0) is empty.")
     join = xp.stack if len(set(lengths)) == 1 else xp.concatenate
-    first = (np.stack if len(set(lengths)) == 1 else np.concatenate)([np.arange(n) == 0 for n in lengths])
+    first = (np.stack if len(set(lengths)) == 1 else np.concatenate)(
+        [np.arange(n) == 0 for n in lengths]
+    )
     try:
         return Sequences(jax.tree.map(lambda *columns: join(columns), *parts), first)
     except ValueError as error:

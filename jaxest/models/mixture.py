@@ -104,7 +104,11 @@ class Mixture(Labelled):
 
     def start(self, data: Any, key: Array) -> Self:
         if not self.parts.needs_start:
-            return self if self.weights is not None else self.replace(weights=jnp.ones(self.k) / self.k)
+            return (
+                self
+                if self.weights is not None
+                else self.replace(weights=jnp.ones(self.k) / self.k)
+            )
         parts, shares = started(self.parts, data, key)
         if self.weights is not None:
             return self.replace(parts=parts)

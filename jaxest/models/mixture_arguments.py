@@ -11,13 +11,13 @@ from jaxest.core.errors import ModelError, check_count, listing
 from jaxest.core.form import is_rowwise
 from jaxest.core.layout import Field, fields_of, params_of, with_params
 from jaxest.core.model import Model
-from jaxest.models.families import Dirichlet, MultivariateNormal, Normal
+from jaxest.models.families import MultivariateNormal, Normal
+from jaxest.models.families.base import Multivariate
 from jaxest.models.gaussian import DiagonalNormal, Gaussians, Normals
 from jaxest.models.mixture_components import Assortment, Components, Stack
 from jaxest.runtime.tracing import is_array, is_tracer, namespace
 
 _COVARIANCES = ("full", "tied", "diagonal", "spherical")
-VECTOR_FAMILIES = (MultivariateNormal, DiagonalNormal, Dirichlet)
 
 
 def as_components(
@@ -128,7 +128,7 @@ def _least_rank(family: Any, field: Field) -> int:
     vector = not field.constraint.elementwise
     while family is not None:
         spherical = field.name == "cov" and getattr(family, "spherical", False)
-        vector |= isinstance(family, VECTOR_FAMILIES) and not spherical
+        vector |= isinstance(family, Multivariate) and not spherical
         vector |= isinstance(coef := getattr(family, "coef", None), dict) and field.name in coef
         family = getattr(family, "family", None)
     return max(len(field.shape), vector)

@@ -33,28 +33,33 @@ def started(components: Components, rows: Any, key: Array) -> tuple[Components, 
     stack = components if isinstance(components, Stack) else None
     kinds = components.members()[: 1 if stack else k]
     unset = lambda model: with_params(model, dict.fromkeys(params_of(model)))
-    blanks = [unset(kind) if stack and stack.alike and kind.defines("start") else kind for kind in kinds]
+    blanks = [
+        unset(kind) if stack and stack.alike and kind.defines("start") else kind for kind in kinds
+    ]
+    possible = [jnp.ones(size) if stack else _possible(kind, rows, key) for kind in kinds]
     pooled = [
-        with_params(kind, _fitted(blank, kind, rows, jnp.ones(size), key)[0])
-        for blank, kind in zip(blanks, kinds, strict=True)
+        with_params(kind, _fitted(blank, kind, rows, weights, key)[0])
+        for blank, kind, weights in zip(blanks, kinds, possible, strict=True)
     ]
     labels = _split(_features(pooled, rows), k, key) if k > 1 else jnp.zeros(size, int)
     if stack and not stack.alike and (own := stack.own()):
         # Values that tell the components apart decide which rows go to which.
-        likely = lambda own: jax.vmap(lambda row: row_density(with_params(pooled[0], own), row))(rows)
+        likely = lambda own: jax.vmap(lambda row: row_density(with_params(pooled[0], own), row))(
+            rows
+        )
         differ = jnp.stack([(x != x[:1]).any() for x in own.values()]).any()
         labels = jnp.where(differ, jax.vmap(likely)(own).argmax(0), labels)
     members = (labels[None] == np.arange(k)[:, None]).astype(float)
     shares = (members.sum(1) + 1) / (size + k)
 
-    def on_cluster(blank: Any, pooled: Any, member: Array) -> Params:
-        weights = lambda blend: member + blend * jnp.maximum(member.mean(), 1 / size)
+    def on_cluster(blank: Any, pooled: Any, member: Array, possible: Any = 1) -> Params:
+        weights = lambda blend: possible * (member + blend * jnp.maximum(member.mean(), 1 / size))
         tries, valid = jax.vmap(lambda b: _fitted(blank, pooled, rows, weights(b), key))(_BLENDS)
         best = jax.tree.map(lambda x: x[jnp.argmax(valid)], tries)
         return choose(valid.any(), best, params_of(pooled))
 
     if not stack:
-        found = map(on_cluster, blanks, pooled, members)
+        found = map(on_cluster, blanks, pooled, members, possible)
         return components.replace(components=tuple(map(with_params, kinds, found))), shares
     if stack.alike:
         params = jax.vmap(lambda member: on_cluster(blanks[0], pooled[0], member))(members)
@@ -76,6 +81,12 @@ def completed(model: Any, rows: Any, key: Array) -> Any:
     return with_params(model, centres)
 
 
+def _possible(model: Any, rows: Any, key: Array) -> Array:
+    """One for each row in the model's support. Other components account for the rest."""
+    model = completed(model, rows, key)
+    return jax.vmap(lambda row: jnp.all(model.in_support(row)))(rows).astype(float)
+
+
 def _length(rows: Any) -> int:
     return len(jax.tree.leaves(rows)[0])
 
@@ -93,9 +104,6 @@ def _fitted(blank: Any, hint: Any, rows: Any, weights: Array, key: Array) -> tup
     """One component's parameters for the weighted rows, and whether they are usable."""
     if not params_of(hint):
         return {}, jnp.array(True)
-    if blank.defines("in_support"):
-        possible = lambda row: jnp.all(completed(hint, rows, key).in_support(row))
-        weights = jnp.where(jax.vmap(possible)(rows), weights, 0)
     reached, count = jnp.cumsum(weights), min(len(weights), _CLUSTER_ROWS)
     targets = (np.arange(count) + 0.5) / count * reached[-1]
     index = jnp.minimum(jnp.searchsorted(reached, targets, "right"), len(weights) - 1)
@@ -122,7 +130,9 @@ def _maximised(model: Any, rows: Any) -> tuple[Any, Array]:
     free = layout.evaluable(values)
     mode = _mode(loglik, free)
     evaluate = lambda point, basis: expand(loglik, point, basis, mode)
-    ascent = ascend(evaluate, free, jnp.asarray(layout.logarithmic), jnp.array(100), jnp.array(1e-2))
+    ascent = ascend(
+        evaluate, free, jnp.asarray(layout.logarithmic), jnp.array(100), jnp.array(1e-2)
+    )
     return at(ascent.point), ascent.outcome == Outcome.PEAK
 
 
@@ -172,7 +182,10 @@ def _split(views: list[tuple[Array, bool]], k: int, key: Array) -> Array:
     draws = jax.random.uniform(key, (1 + width + k * _CANDIDATES,))
     choice = (draws[0] * len(views)).astype(int)
     padded = [jnp.pad(x.T, ((0, width - x.shape[1]), (0, 0))) for x, _ in views]
-    x, careful = lax.select_n(choice.astype(np.int32), *padded), jnp.array([c for _, c in views])[choice]
+    x, careful = (
+        lax.select_n(choice.astype(np.int32), *padded),
+        jnp.array([c for _, c in views])[choice],
+    )
     # Scores do not say which parameters separate the components, so each start stresses others.
     stress = careful & (len(views) > 2)
     x *= jnp.where(stress, 1, draws[1 : 1 + width] ** 2)[:, None]
