@@ -23,7 +23,10 @@ UNIVARIATE = [
     (jx.Cauchy, stats.cauchy, [(0, 1), (5e3, 40)]),
     (jx.Logistic, stats.logistic, [(0, 1), (5e3, 40)]),
     (jx.Gumbel, stats.gumbel_r, [(0, 1), (5e3, 40)]),
-    (jx.GEV, lambda m, s, xi: stats.genextreme(-xi, m, s), [(1, 2, 0), (1, 2, 0.005), (0, 1, 0.4), (9, 3, -0.3)]),
+    (
+        jx.GEV, lambda m, s, xi: stats.genextreme(-xi, m, s),
+        [(1, 2, 0), (1, 2, 0.005), (0, 1, 0.4), (9, 3, -0.3)],
+    ),
     (jx.Uniform, lambda low, high: stats.uniform(low, high - low), [(0, 1), (-4, 9e3)]),
     (jx.Bernoulli, stats.bernoulli, [(0.5,), (0.02,)]),
     (jx.Binomial, stats.binom, [(7, 0.3), (40, 0.26), (900, 0.995), (300, 0.8), (4e9, 0.3)]),
@@ -102,9 +105,9 @@ def test_densities_at_the_edge_of_the_support():
 
 def test_impossible_parameters_never_give_a_density():
     models = [
-        jx.Bernoulli(1.1), jx.Bernoulli(-0.1), jx.Binomial(1, 1.1), jx.Poisson(-1), jx.Normal(0, -1),
+        jx.Bernoulli(1.1), jx.Bernoulli(-0.1), jx.Binomial(1, 1.1), jx.Poisson(-1),
         jx.NegativeBinomial(1, -0.01), jx.StudentT(-50, 0, 1), jx.Gamma(-2, 1), jx.Weibull(-1, 1),
-        jx.Beta(-2, -3), jx.Uniform(2, 0), jx.BetaBinomial(1, -50, -60),
+        jx.Normal(0, -1), jx.Beta(-2, -3), jx.Uniform(2, 0), jx.BetaBinomial(1, -50, -60),
     ]  # fmt: skip
     found = jax.jit(lambda: [m.log_prob(np.array([0, 0.5, 1])) for m in models])()
     for model, values in zip(models, found, strict=True):

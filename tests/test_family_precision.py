@@ -93,8 +93,12 @@ CASES = {
     ),
     "Gamma": (jx.Gamma, gamma, 2, [(2, 3, 1), (2, 1, 800), (0.1, 1e-9, 1e-40), (50, 2, 27)], []),
     "InverseGamma": (jx.InverseGamma, inverse_gamma, 2, [(2, 3, 1), (2, 3, 1e-3), (2, 3, 1e9)], []),
-    "Weibull": (jx.Weibull, weibull, 2, [(1.5, 2, 1), (3, 2, 1e-200), (0.5, 2, 1e7), (80, 2, 2.1)], []),
-    "Beta": (jx.Beta, beta, 2, [(2, 2, 0.3), (0.1, 3, 1e-40), (40, 9, 0.99999), (2, 1e9, 3e-9)], []),
+    "Weibull": (
+        jx.Weibull, weibull, 2, [(1.5, 2, 1), (3, 2, 1e-200), (0.5, 2, 1e7), (80, 2, 2.1)], [],
+    ),
+    "Beta": (
+        jx.Beta, beta, 2, [(2, 2, 0.3), (0.1, 3, 1e-40), (40, 9, 0.99999), (2, 1e9, 3e-9)], [],
+    ),
     "StudentT": (
         jx.StudentT, student_t, 3,
         [(3, 1, 2, 1.5), (3, 1, 2, 1.001), (0.5, 1, 2, -1e12), (7, 1, 2, 9), (1e4, 1, 1, -20),
@@ -111,15 +115,19 @@ CASES = {
     ),
     "GEV": (
         jx.GEV, gev, 3,
-        [(1, 2, 0, 4), (1, 2, 1e-9, -2), (1, 2, 0.06, 5.1), (1, 2, 0.5, 1e20), (1, 2, -0.4, 5.99)], [],
+        [(1, 2, 0, 4), (1, 2, 1e-9, -2), (1, 2, 0.06, 5.1), (1, 2, 0.5, 1e20),
+         (1, 2, -0.4, 5.99)], [],
     ),
     "Uniform": (
         jx.Uniform, lambda low, high, x: (1 / (high - low), lambda: (x - low, high - x)), 2,
         [(1, 4, 2), (1, 4, 4 - 1e-9)], [],
     ),
-    "Bernoulli": (jx.Bernoulli, lambda p, x: binomial(p, 1, x), 1, [(0.3, 0), (1e-30, 0)], [(1e-30, 1)]),
+    "Bernoulli": (
+        jx.Bernoulli, lambda p, x: binomial(p, 1, x), 1, [(0.3, 0), (1e-30, 0)], [(1e-30, 1)],
+    ),
     "Poisson": (
-        jx.Poisson, poisson, 1, [(3, 0), (3, 4), (3, 200), (900, 2), (1e-20, 1)], [(1e12, 1e12 + 2e6)],
+        jx.Poisson, poisson, 1, [(3, 0), (3, 4), (3, 200), (900, 2), (1e-20, 1)],
+        [(1e12, 1e12 + 2e6)],
     ),
     "NegativeBinomial": (
         jx.NegativeBinomial, negative_binomial, 2,

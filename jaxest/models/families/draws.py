@@ -45,7 +45,7 @@ def _by_inversion(
     def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         counts, mass, left = state
         moved = counts + 1, mass * ratio(counts), left - mass
-        return tuple(jnp.where(unfinished(state), *pair) for pair in zip(moved, state, strict=True))
+        return jax.tree.map(lambda *pair: jnp.where(unfinished(state), *pair), moved, state)
 
     left = jnp.where(wanted, jax.random.uniform(key, wanted.shape), 0)
     start = jnp.zeros(wanted.shape), at_zero, left
