@@ -75,11 +75,12 @@ def seconds(run):
 
 
 if __name__ == "__main__":
+    first = seconds(lambda: study(2))
     total = seconds(lambda: study(1_000_000))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     batch = plain_batch(10_000)
-    each = np.median([seconds(batch) for _ in range(7)]) / 10_000
+    each = np.median([seconds(batch) for _ in range(21)]) / 10_000
     print(
-        f"1,000,000 replicates, compilation included: {total:.1f} s and {peak:.2f} GB at most. "
+        f"1,000,000 replicates: {total:.1f} s after {first:.1f} s of compiling, in {peak:.2f} GB. "
         f"That is {total / 1e6 / each:.2f} times the plain batch's {1e6 * each:.1f} µs per fit."
     )

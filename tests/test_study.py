@@ -136,6 +136,22 @@ def test_chunks_change_no_dataset_and_keys_and_conditions_do():
     assert len({*drawn(run()), *drawn(run(key=jax.random.key(1)))}) == 200
 
 
+def test_a_dataset_holds_the_numbers_that_jax_itself_draws():
+    def mixed(key, n):
+        keys = jax.random.split(key, n)
+        return {
+            "wide": jax.vmap(jax.random.uniform)(keys),
+            "narrow": jax.random.uniform(key, (n, 3), jnp.float32),
+            "count": jax.vmap(lambda k: jax.random.poisson(k, 3.0))(keys),
+        }
+
+    first = lambda data: {"mean": data["wide"][0]}
+    result = jx.study(TRUTH, n=40, replicates=2, key=3, generator=mixed, estimators=first)
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(3), 0), 9)
+    for name, column in jax.jit(mixed, static_argnums=1)(key, 40).items():
+        np.testing.assert_array_equal(result.dataset(9)[name], column)
+
+
 def test_a_function_whose_globals_change_runs_anew():
     def shifted(x):
         return {"mean": x.mean() + shift}

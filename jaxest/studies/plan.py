@@ -117,7 +117,7 @@ class Plan:
                 design = _dataset(_call(self.design, first, n, truth), "design")
             return draw(truth, key, n, design)
 
-        make = lambda: Program(generate, np.zeros(1, np.uint32), inputs)
+        make = lambda: Program(generate, np.zeros(1, np.uint32), inputs, draws=True)
         try:
             return self.keep(("source", n, _signature(inputs)), make)
         except jax.errors.JAXTypeError as error:

@@ -11,7 +11,8 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, jaxpr_as_fun
 
-from jaxest.numerics.jaxprs import equations
+from jaxest.numerics.jaxprs import equations, run
+from jaxest.numerics.threefry import unrolled
 from jaxest.runtime.lanes import Load, run_items
 from jaxest.runtime.tracing import is_array
 
@@ -64,8 +65,14 @@ class Program:
     and a function whose globals have changed never runs stale code.
     """
 
-    def __init__(self, fn: Callable[[Any, Any], Any], items: Any, shared: Any) -> None:
-        """`items` and `shared` are examples, of which only the shapes count."""
+    def __init__(
+        self, fn: Callable[[Any, Any], Any], items: Any, shared: Any, draws: bool = False
+    ) -> None:
+        """`items` and `shared` are examples, of which only the shapes count.
+
+        `draws` says that `fn` spends its time on random numbers.
+        """
+        self.draws = draws
         numbers, static = eqx.partition(shared, is_array)
 
         def flat(item: Any, numbers: Any) -> list[Any]:
@@ -101,4 +108,7 @@ class Program:
 
 
 def _evaluate(program: Program, item: list[Any], shared: list[Any]) -> list[Any]:
-    return jaxpr_as_fun(program._code)(*item, *shared)
+    inputs = [*item, *shared]
+    if program.draws:
+        return run(program._code, inputs, [True] * len(inputs), unrolled)
+    return jaxpr_as_fun(program._code)(*inputs)
