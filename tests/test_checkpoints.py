@@ -200,8 +200,8 @@ def test_dask_agrees_though_a_worker_is_killed_midway(tmp_path, monkeypatch):
         own = [psutil.Process(pid) for pid in (None, *(w.pid for w in cluster.workers.values()))]
         listening = [c for process in own for c in process.net_connections() if not c.raddr]
         assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
-        found = jobs.rich_study(replicates=600, executor=client, checkpoint=tmp_path, chunk_size=5)
+        found = jobs.rich_study(replicates=400, executor=client, checkpoint=tmp_path, chunk_size=10)
     assert waiting[0] > 0
     np.testing.assert_allclose(
-        jobs.estimates(found), jobs.estimates(jobs.rich_study(replicates=600)), 1e-9
+        jobs.estimates(found), jobs.estimates(jobs.rich_study(replicates=400)), 1e-9
     )

@@ -40,7 +40,7 @@ def unrolled(equation: JaxprEqn, inputs: list[Any], _: list[bool]) -> list[Any]:
     name, options = equation.primitive.name, equation.params
     if not (
         (name == "random_split" or (name == "random_bits" and options["bit_width"] >= 32))
-        and jax.config.jax_threefry_partitionable
+        and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
         and jax.random.key_impl(inputs[0]) == "threefry2x32"
         and _WORTHWHILE <= math.prod(equation.outvars[0].aval.shape) < 2**32  # type: ignore[attr-defined]
     ):

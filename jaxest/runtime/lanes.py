@@ -35,7 +35,7 @@ def workers() -> int:
 
 def local_devices() -> list[Any]:
     """This process's devices, or only the one that `jax.default_device` names."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     if chosen is None or isinstance(chosen, str):
         return jax.local_devices(backend=chosen)
     return [chosen]
@@ -88,7 +88,7 @@ def run_items(
 
     def alone(item: int, lead: tuple[int, ...] = ()) -> Any:
         single = [x if i is None else x[i[item]] for x, i in pairs]
-        return call(kernel, *structure.unflatten(single), lead=lead)
+        return call(kernel, *jax.tree.unflatten(structure, single), lead=lead)
 
     if size == 1:
         return alone(0, (1,))

@@ -75,8 +75,10 @@ def calibrate(
 def _with_gaps(design: Any, key: Any, n: int, truth: Any) -> Any:
     """What was missing stays missing, so that a replicate holds no more than the data do."""
     drawn = draw(truth, key, None, design)
-    if jax.tree.structure(drawn) != jax.tree.structure(design):
+    if isinstance(drawn, dict) and isinstance(design, dict):
         design = {name: design.get(name, 0.0) for name in drawn}
+    elif isinstance(design, dict) and len(design) == 1:  # a table stands for its only column
+        (design,) = design.values()
     return jax.tree.map(lambda new, old: jnp.where(np.isnan(old), np.nan, new), drawn, design)
 
 
@@ -113,7 +115,8 @@ def _is_stacked(data: Any, problem: Problem) -> bool:
 def _procedure(fit: Fit) -> Estimator:
     """The call that made the fit."""
     problem, layout = fit.problems.groups[0], fit.layout
-    start = problem.model(layout.unravel(problem.values) | dict.fromkeys(layout.unset))
+    unset: dict[str, Any] = dict.fromkeys(layout.unset)
+    start = problem.model(layout.unravel(problem.values) | unset)
     options: dict[str, Any] = {"fixed": [layout.names[k] for k in np.flatnonzero(layout.held)]}
     if problem.penalties:
         options["prior"] = {term.key: term.distribution for term in problem.penalties}  # type: ignore[attr-defined]

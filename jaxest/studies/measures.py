@@ -77,7 +77,7 @@ class _Column:
 
 
 def _with_errors(**pairs: tuple[float, float]) -> dict[str, float]:
-    found = {}
+    found: dict[str, float] = {}
     for name, (value, error) in pairs.items():
         found |= {name: float(value), f"{name}_mcse": float(error)}
     return found

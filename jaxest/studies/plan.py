@@ -28,6 +28,11 @@ from jaxest.studies.truth import Targets, Truth, blinded
 _FITTING = 2**32 - 1  # no condition has this number, so no dataset shares the estimators' key
 
 
+def is_double() -> bool:
+    """Whether this process computes in float64."""
+    return jax.dtypes.canonicalize_dtype(float) == np.float64
+
+
 class Condition(NamedTuple):
     """One cell of the grid."""
 
@@ -82,7 +87,7 @@ class Plan:
     design: Any
     key: np.ndarray
     level: float
-    double: bool = dataclasses.field(default_factory=lambda: jax.config.jax_enable_x64)
+    double: bool = dataclasses.field(default_factory=is_double)
     token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
     _cache: dict[Any, Any] = dataclasses.field(default_factory=dict)
 

@@ -104,7 +104,8 @@ class Program:
         index = [np.arange(max(size, 2)) % size] * len(each) + [None] * len(common)
         lanes = 1 << min(max(_LANE_WORK // self.work, 1), 32).bit_length() - 1
         leaves = run_items(_evaluate, (self, each, common), index, Load(self.work, lanes), None)
-        return eqx.combine(self._structure.unflatten([x[:size] for x in leaves]), self._rest)
+        arrays = jax.tree.unflatten(self._structure, [x[:size] for x in leaves])
+        return eqx.combine(arrays, self._rest)
 
 
 def _evaluate(program: Program, item: list[Any], shared: list[Any]) -> list[Any]:

@@ -104,8 +104,8 @@ def _outcome(found: Estimate, status: Any, layout: Layout | None, truth: Truth) 
     for name, value in found.value.items():
         shape, keep = value.shape[1:], np.ones(value[0].size, bool)
         own = labels.get(name) or element_names(name, shape)
-        if name not in labels and np.shape(truth.values.get(name)) == shape:
-            own = truth.labels.get(name, own)
+        if name not in labels and name in truth.labels and truth.values[name].shape == shape:
+            own = truth.labels[name]
         if layout and name in layout.slots:
             keep = ~np.ravel(layout.slots[name].held)
         limits = np.broadcast_to(found.interval.get(name, np.nan), (*value.shape, 2))

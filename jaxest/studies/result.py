@@ -122,7 +122,9 @@ class Study(Result):
                 size, labels = len(part.pop("dataset")), self._labels(k, estimator)
                 kind = lambda x: object if isinstance(x, str) else None
                 parts.append({name: np.full(size, x, kind(x)) for name, x in labels.items()} | part)
-        table = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        table: dict[str, Any] = {
+            name: np.concatenate([part[name] for part in parts]) for name in parts[0]
+        }
         return Table(table, Page("Replicates", table))
 
     def compare(self, baseline: str | None = None) -> "Table":

@@ -5,12 +5,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxest.runtime.lanes import progress_bar
 from jaxest.studies.checkpoint import Checkpoint, Chunk
-from jaxest.studies.plan import Plan
+from jaxest.studies.plan import Plan, is_double
 
 Task = tuple[int, int, int]  # a condition, its first replicate, and the one to stop before
 
@@ -82,7 +81,7 @@ def _elsewhere(plan: Plan, tasks: list[Task], executor: Any) -> Iterator[Chunk]:
 
 def run_chunk(plan: Plan, condition: int, first: int, stop: int) -> Chunk:
     """What a worker does."""
-    if plan.double != jax.config.jax_enable_x64:
+    if plan.double != is_double():
         raise RuntimeError("A worker differs from the caller in precision: see JAX_ENABLE_X64.")
     # Compiled code is kept by the identity of functions, which each unpickling would change.
     plan = _plans.setdefault(plan.token, plan)

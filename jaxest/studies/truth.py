@@ -25,7 +25,7 @@ def scenarios(truth: Any) -> dict[str, Any]:
     truths = [_checked(item) for item in (truth if several else [truth])]
     if not truths:
         raise DataError("A study needs at least one true model.")
-    values = [params_of(item) if isinstance(item, Model) else item for item in truths]
+    values: list[Any] = [params_of(item) if isinstance(item, Model) else item for item in truths]
     varies = lambda name: any(not np.array_equal(v.get(name), values[0].get(name)) for v in values)
     one_kind = len(set(map(type, truths))) == 1
     labels = []
