@@ -104,6 +104,31 @@ def test_both_edges_of_a_support():
     np.testing.assert_allclose([fits.params["low"], fits.params["high"]], [x.min(1), x.max(1)], 1e-6)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_saddle_with_no_curvature_is_left(sign):
+    fit = jx.mle(Cubic(), sign * np.array([7.0, 9]))
+    np.testing.assert_allclose(fit.params["root"], 2 * sign)
+
+
+class Cubic(jx.Model):
+    root: jax.Array = 0.0
+
+    def log_prob(self, x):
+        return stats.norm.logpdf(x, self.root**3)
+
+
+def test_a_scale_on_the_users_own_log_scale_collapses():
+    class Unconstrained(jx.Model):
+        mean: jax.Array = 0.0
+        log_sd: jax.Array = 0.0
+
+        def log_prob(self, x):
+            return -self.log_sd - (x - self.mean) ** 2 * jnp.exp(-2 * self.log_sd) / 2
+
+    with pytest.warns(jx.EstimationWarning, match="unbounded.*log_sd"):
+        jx.mle(Unconstrained(), np.zeros(3))
+
+
 def test_a_kink_is_named():
     class Laplace(jx.Model):
         loc: jax.Array = 0.0
@@ -115,6 +140,7 @@ def test_a_kink_is_named():
         fit = jx.mle(Laplace(), [1.0, 2.5, 3.3, 7, 9])
     assert fit.status == jx.Status.NOT_CONVERGED
     np.testing.assert_allclose(fit.params["loc"], 3.3)
+    assert "kink" in quietly(jx.mle, Laplace(), [1.0, 2.5, 3.3, 7]).message
 
 
 def test_running_out_of_iterations():

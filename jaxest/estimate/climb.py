@@ -9,11 +9,11 @@ from jaxest.estimate.starts import begin
 from jaxest.solvers import krylov
 from jaxest.solvers.control import choose
 from jaxest.solvers.first_order import descend
-from jaxest.solvers.linalg import cholesky_pair
+from jaxest.solvers.linalg import cholesky_pair, scatter
 from jaxest.solvers.newton import BOLD, CAUTIOUS, Ascent, Outcome, ascend
 
 # A fit to a few blocks of many rows is a cheap start for the first attempt.
-_PILOT, _FIRST, _SECOND, _DONE = range(4)
+_PILOT, _FIRST, _SECOND, _THIRD, _DONE = range(5)
 _PILOT_STRIDE = 16
 _PILOT_STEPS = 30
 _FIRST_ORDER_SIZE = 100  # beyond this many parameters, L-BFGS does the travelling
@@ -52,12 +52,15 @@ def climb(problem: Problem, start: Solution | Array, settings: Settings) -> Solu
     def attempt(state: tuple[Array, Array, Ascent]) -> tuple[Array, Array, Ascent]:
         """All attempts share one compiled solver."""
         number, point, best = state
-        pilot, second = number == _PILOT, number == _SECOND
+        pilot, second = number == _PILOT, number >= _SECOND
         stride = jnp.where(pilot, _PILOT_STRIDE, 1) if piloted else None
         spent = jnp.where(second, best.iterations, 0)
+        # A coordinate that never had any curvature may sit where a cubic term rules, as in a * b * c
+        # at zero. The later attempts nudge it one way and then the other.
+        nudge = scatter(len(point), 0) * jnp.where(number == _THIRD, -0.1, 0.1)
         ascent = ascend(
             lambda u, basis: problem.expand(u, basis, stride=stride),
-            point,
+            point + jnp.where(second & (best.sharpest == 0), nudge * (1 + jnp.abs(point)), 0),
             logarithmic,
             jnp.where(pilot, jnp.minimum(budget, _PILOT_STEPS), budget - spent),
             jnp.where(pilot, 1e-2, settings.tol),
@@ -67,9 +70,12 @@ def climb(problem: Problem, start: Solution | Array, settings: Settings) -> Solu
         better = ascent.value > best.value + jnp.where(peak, -1e-9, 1e-6)
         better &= ascent.outcome != Outcome.EXHAUSTED
         best = choose(~second | better, ascent, best)._replace(iterations=spent + ascent.iterations)
-        # Long steps can land on a plateau that short ones would have passed by.
+        # Long steps can land on a plateau that short ones would have passed by. A long
+        # smooth approach to a limit leaves no such doubt.
         doubtful = among(ascent.outcome, Outcome.LEVEL, Outcome.KINKED, Outcome.STALLED)
-        again = pilot | (doubtful & (solution.iterations == 0))
+        doubtful &= (ascent.streak < 20) & ~second
+        dead = (best.sharpest == 0).any() & (best.outcome == Outcome.LEVEL)
+        again = pilot | ((doubtful | dead) & (solution.iterations == 0))
         return jnp.where(again, number + 1, _DONE), jnp.where(pilot & peak, ascent.point, point), best
 
     state = (jnp.array(_PILOT if piloted else _FIRST), solution.free, Ascent.before(solution.free))

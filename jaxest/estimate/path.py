@@ -108,6 +108,8 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
         better = (reached.objective > state.unpulled.objective) & (outcome > Outcome.LEVEL)
         keep = (stage == _FREE) | better & (state.count < 3) | (outcome == Outcome.RUNAWAY)
         unpulled = choose(keep, reached, state.unpulled)
+        between_kinks = (outcome == Outcome.KINKED) & (unpulled.reason == Reason.LEVEL)
+        unpulled = unpulled._replace(reason=choose(between_kinks, reached.reason, unpulled.reason))
 
         ended = (stage != _FREE) & among(outcome, Outcome.PEAK, Outcome.LEVEL)
         good = ended & (ascent.decrement < 0.1 * jnp.sqrt(strength))

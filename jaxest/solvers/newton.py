@@ -64,13 +64,14 @@ class Ascent(NamedTuple):
     sharpness: Array  # the root of each coordinate's curvature
     sharpest: Array  # its largest value on the way
     decrement: Array  # the length of the last step, in standard errors
+    streak: Array  # how many steps in a row were accepted at the end
 
     @staticmethod
     def before(start: Array) -> "Ascent":
         """An ascent that has not begun."""
         zeros, eye = jnp.zeros_like(start), jnp.eye(len(start), dtype=start.dtype)
         zero, count = jnp.zeros((), start.dtype), jnp.zeros((), int)
-        return Ascent(start, zero, eye, eye, count, count - 1, start, zeros, zeros, zero)
+        return Ascent(start, zero, eye, eye, count, count - 1, start, zeros, zeros, zero, count)
 
 
 class _Site(NamedTuple):
@@ -213,7 +214,8 @@ def ascend(
         runaway = (
             ((resolution > _UNRESOLVED) & (peak | spent | (slope < 30)))
             | (spent & stuck & (obstacle == Outcome.BLOCKED) & huge)
-            | ((far > 5 * _FAR) & ~first)
+            | ((far > 5 * _FAR) | (local.value > 1e100)) & ~first
+            | ((jnp.max(sharpness) > 1e100) & (local.value > 0))
             | ((far > _FAR) & (before.iterations > 200))  # down a funnel, in short steps
         )
         iterations = before.iterations + 1
@@ -237,6 +239,7 @@ def ascend(
             sharpness,
             jnp.maximum(sharpness, before.sharpest),
             decrement,
+            jnp.where(trial.accepted, before.streak + 1, 0),
         )
         gain = gain_of(local, z)
         return _State(ascent, site, scale, radius, next_trial, gain, step.pure, steady, obstacle)
