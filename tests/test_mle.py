@@ -96,6 +96,7 @@ def test_a_prior_gives_the_posterior_mode():
     np.testing.assert_allclose(fit.params["mean"], (X.sum() / 4 + 2) / precision)
     np.testing.assert_allclose(fit.se["mean"], precision**-0.5)
     np.testing.assert_allclose(fit.loglik, fit.model.log_likelihood(X))
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(fit)).checks.hessian, [[-precision]])
 
 
 def test_restarts_find_the_higher_peak():
@@ -184,6 +185,7 @@ def test_a_fit_pickles_and_reads_well():
     copy = pickle.loads(pickle.dumps(fit))
     assert_same_fit(copy, fit)
     assert copy.summary() == fit.summary()
+    assert copy.model.shape == fit.params["shape"]
     assert fit.to_frame().columns.tolist() == ["parameter", "estimate", "se", "lower", "upper"]
     with pytest.raises(ValueError, match=r"level=0\.95"):
         fit.conf_int(level=95)

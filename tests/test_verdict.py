@@ -68,6 +68,22 @@ def test_constant_data_are_unbounded(value):
     assert fit.status == jx.Status.NO_FINITE_MAXIMUM
 
 
+def test_an_error_near_the_spacing_of_floats_is_no_collapse():
+    x = 1e9 + 2e-5 * np.random.default_rng(0).normal(size=2000)
+    fit = jx.mle(Gaussian(mean=1, variance=1), x)
+    np.testing.assert_allclose(fit.params["variance"], (x - 1e9).var(), 1e-4)
+
+
+def test_a_standard_deviation_of_zero_is_a_limit():
+    class Excess(jx.Model):
+        sd: jax.Array = jx.param(jx.positive)
+
+        def log_prob(self, x):
+            return stats.norm.logpdf(x, 0, jnp.sqrt(1 + self.sd**2))
+
+    assert quietly(jx.mle, Excess(), [0.5, -0.7]).params["sd"] == 0
+
+
 def test_a_curved_ridge_is_never_a_maximum():
     class Product(jx.Model):
         a: jax.Array

@@ -80,6 +80,19 @@ def with_params(model: Any, params: Mapping[str, Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(model, is_leaf=lambda x: x is None), leaves)
 
 
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    """A tree's structure that pickles. Equinox's own holds a marker that loses its identity."""
+
+    treedef: Any
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"example": self.treedef.unflatten(range(self.treedef.num_leaves))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        object.__setattr__(self, "treedef", jax.tree.structure(state["example"]))
+
+
 class Layout:
     """Where each parameter sits in two flat vectors: the natural values and the free coordinates."""
 
@@ -88,7 +101,7 @@ class Layout:
     ) -> None:
         """`shapes` gives those of unset parameters, where they are not the declared ones."""
         described = fields_of(model)
-        self.structure = jax.tree.structure(model, is_leaf=lambda x: x is None)
+        self.structure = Structure(jax.tree.structure(model, is_leaf=lambda x: x is None))
         self.fields = [field for field, _ in described]
         self.static = [leaf if field.role == "static" else None for field, leaf in described]
         self.present = [field for field, leaf in described if leaf is not None]
@@ -208,7 +221,7 @@ class Layout:
             else s
             for f, s in zip(self.fields, self.static, strict=True)
         ]
-        return jax.tree.unflatten(self.structure, leaves)
+        return self.structure.treedef.unflatten(leaves)
 
     def ravel(self, params: Mapping[str, Any], lead: tuple[int, ...] = ()) -> Any:
         xp = namespace()

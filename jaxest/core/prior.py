@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxest.core.errors import DataError
-from jaxest.core.layout import Layout, Params, params_of
+from jaxest.core.layout import Layout, Params, Structure, params_of
 from jaxest.core.model import Model
 from jaxest.runtime.tracing import is_array
 
@@ -38,7 +38,7 @@ class PriorTerm(eqx.Module):
             o.value if isinstance(o, _Opaque) else o if n is None else n
             for n, o in zip(self.numbers, self.others, strict=True)
         ]
-        return jax.tree.unflatten(self.structure, leaves)
+        return self.structure.treedef.unflatten(leaves)
 
     @property
     def positions(self) -> list[np.ndarray]:
@@ -97,7 +97,7 @@ def as_penalties(prior: Mapping[Any, Any] | None, layout: Layout) -> tuple[Prior
         keep = lambda x: x if isinstance(x, (int, str)) else _Opaque(x)
         term = PriorTerm(
             [x if is_array(x) else None for x in leaves],
-            structure,
+            Structure(structure),
             tuple(None if is_array(x) else keep(x) for x in leaves),
             key,
             layout,

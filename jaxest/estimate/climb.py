@@ -73,7 +73,7 @@ def climb(problem: Problem, start: Solution | Array, settings: Settings) -> Solu
         # Long steps can land on a plateau that short ones would have passed by. A long
         # smooth approach to a limit leaves no such doubt.
         doubtful = among(ascent.outcome, Outcome.LEVEL, Outcome.KINKED, Outcome.STALLED)
-        doubtful &= (ascent.streak < 20) & ~second
+        doubtful &= ((ascent.streak < 20) | (ascent.iterations > 60)) & ~second
         dead = (best.sharpest == 0).any() & (best.outcome == Outcome.LEVEL)
         again = pilot | ((doubtful | dead) & (solution.iterations == 0))
         return jnp.where(again, number + 1, _DONE), jnp.where(pilot & peak, ascent.point, point), best

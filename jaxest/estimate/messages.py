@@ -235,6 +235,7 @@ def _edges(problem: Problem, solution: Solution) -> str:
 
 def _ridge(problem: Problem, solution: Solution) -> str:
     flat = _marked(solution, Mark.FLAT)
+    flat = [k for k in flat if problem.layout.independent[k]] or flat
     if not flat:
         return ""
     names = [problem.layout.names[k] for k in flat]

@@ -112,6 +112,7 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
         unpulled = unpulled._replace(reason=choose(between_kinks, reached.reason, unpulled.reason))
 
         ended = (stage != _FREE) & among(outcome, Outcome.PEAK, Outcome.LEVEL)
+        ended &= jnp.isfinite(ascent.decrement)  # else the basis is not the curvature's own
         good = ended & (ascent.decrement < 0.1 * jnp.sqrt(strength))
         gaps, peak = walls.gaps(problem, point), outcome == Outcome.PEAK
         stop = Stop(point, reached.values, ascent.basis, gaps, ascent.value, strength, peak)
@@ -129,6 +130,12 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
         if layout.logarithmic.any():
             point = _off_plateaus(problem, point, good & (stage == _RETURN) & logarithmic & (own < 1e-2))
         pull = choose(stage == _RETURN, _Pull(point, jnp.where(logarithmic, 1, spread)), pull)
+
+        # What converges does so in proportion to the strength. Starting the next stage there
+        # matters on a curved ridge, where a small gradient can outweigh the pull's curvature.
+        ahead = point + (stops.free[-1] - stops.free[-2]) / 100
+        clear = good & (stage > _RETURN + 1) & (walls.gaps(problem, ahead) > 0).all()
+        point = jnp.where(clear, ahead, point)
 
         if problem.careful:
             cross = lambda found: found[0].with_crossed(problem, point, ascent.refused)

@@ -49,9 +49,10 @@ def read_path(problem: Problem, stops: Stop, scale: Array, pressing: Array) -> t
     linked = link(stops.values, lower, upper)
     reach = jnp.sqrt(variance * stops.strength[-1]) * link_slope(stops.values[-1], lower, upper)
     at_limit = ~jnp.isfinite(linked[-1])  # rounding has closed the gap
-    drifting = unstable & (running | limited) & (persistent(linked, reach) | at_limit)
-    up = jnp.where(at_limit, linked[-1] > 0, linked[-1] > linked[-2])
     bounded = np.isfinite(lower) | np.isfinite(upper)
+    drifting = (unstable | bounded) & (running | limited) & (persistent(linked, reach) | at_limit)
+    drifting &= ~layout.held
+    up = jnp.where(at_limit, linked[-1] > 0, linked[-1] > linked[-2])
     # A matrix can turn singular, or two ordered values meet, with no element at a limit.
     explained = jnp.zeros(len(layout.slots), bool).at[elements].max(drifting)[elements]
     on_wall = jax.jvp(natural, (stops.free[-1],), (pressing * 1.0,))[1] != 0

@@ -63,7 +63,7 @@ class Ascent(NamedTuple):
     refused: Array  # the last point tried and not accepted
     sharpness: Array  # the root of each coordinate's curvature
     sharpest: Array  # its largest value on the way
-    decrement: Array  # the length of the last step, in standard errors
+    decrement: Array  # the last step's length in standard errors; infinite unless it was pure
     streak: Array  # how many steps in a row were accepted at the end
 
     @staticmethod
@@ -211,8 +211,13 @@ def ascend(
         outward = logarithmic & (gradient * jnp.sign(point) > 0.1)
         far = jnp.max(jnp.where(outward, jnp.abs(point), 0))
         huge = (far > _FAR) | (jnp.max(sharpness) > 1e30) | (local.value > 1e30)
+        # Many rows resolve a location far finer than their own spread. A log scale's error tells
+        # how many there are, and only a spread of a few floats is a collapse.
+        loosest = jnp.max(jnp.where(logarithmic, jnp.sum(next_basis**2, 1), 0))
+        blocked = (obstacle == Outcome.BLOCKED) & ~step.pure
+        leeway = jnp.where(spent | blocked | (loosest == 0), 1, jnp.maximum(lax.rsqrt(loosest), 1))
         runaway = (
-            ((resolution > _UNRESOLVED) & (peak | spent | (slope < 30)))
+            ((resolution > _UNRESOLVED * leeway) & (peak | spent | (slope < 30)))
             | (spent & stuck & (obstacle == Outcome.BLOCKED) & huge)
             | ((far > 5 * _FAR) | (local.value > 1e100)) & ~first
             | ((jnp.max(sharpness) > 1e100) & (local.value > 0))
@@ -238,7 +243,7 @@ def ascend(
             jnp.where(trial.accepted, before.refused, old.trial),
             sharpness,
             jnp.maximum(sharpness, before.sharpest),
-            decrement,
+            jnp.where(step.pure, decrement, jnp.inf),
             jnp.where(trial.accepted, before.streak + 1, 0),
         )
         gain = gain_of(local, z)
