@@ -101,16 +101,23 @@ def many():
         # A plain fine grid is the referee.
         shape, scale = np.meshgrid(np.geomspace(0.5, 4, 100), np.geomspace(0.8, 5, 100))
         z = shape * np.log(times[: len(theirs), :, None, None] / scale)
-        height = (np.log(shape) + z - np.exp(z)).sum(1) - np.log(shape) ** 2 / 2 - np.log(scale) ** 2 / 8
+        height = (
+            (np.log(shape) + z - np.exp(z)).sum(1) - np.log(shape) ** 2 / 2 - np.log(scale) ** 2 / 8
+        )
         weights = np.exp(height - height.max((1, 2), keepdims=True))
-        true = np.stack([(weights * x).sum((1, 2)) / weights.sum((1, 2)) for x in (shape, scale)], 1)
+        true = np.stack(
+            [(weights * x).sum((1, 2)) / weights.sum((1, 2)) for x in (shape, scale)], 1
+        )
         errors = [np.abs(found / true - 1).max() for found in (ours, theirs)]
         assert errors[0] <= errors[1] < 0.05, errors
         return f"error {errors[1]:.0e}, jaxest's {errors[0]:.0e}"
 
     return Workload(
         "Posterior means of 1,000 Weibull samples of 50",
-        {"jaxest": Contender(ours), "NumPyro NUTS, vmapped": Contender(lambda: run(keys, times[:50]), 0.05)},
+        {
+            "jaxest": Contender(ours),
+            "NumPyro NUTS, vmapped": Contender(lambda: run(keys, times[:50]), 0.05),
+        },
         compare=compare,
     )
 

@@ -50,12 +50,18 @@ def test_nuts_agrees_with_the_conjugate_regression():
 
 def test_laplace_is_exact_for_a_normal_posterior_and_says_when_it_is_not():
     data, model = regression(), Linear(beta=np.zeros(5), scale=1.0)
-    result = jx.posterior(model, data, {"beta": jx.Normal(0, 2)}, fixed=["scale", "beta[0]"], method="laplace")
+    result = jx.posterior(
+        model, data, {"beta": jx.Normal(0, 2)}, fixed=["scale", "beta[0]"], method="laplace"
+    )
     x, y = data["x"][:, 1:], data["y"]
     cov = np.linalg.inv(x.T @ x + np.eye(4) / 4)
     close(result.mean["beta"], [0, *cov @ x.T @ y], 1e-6)
     close(result.sd["beta"], [0, *np.sqrt(cov.diagonal())], 1e-6)
-    close(result.log_evidence, stats.multivariate_normal.logpdf(y, None, 4 * x @ x.T + np.eye(30)), 1e-6)
+    close(
+        result.log_evidence,
+        stats.multivariate_normal.logpdf(y, None, 4 * x @ x.T + np.eye(30)),
+        1e-6,
+    )
     with pytest.warns(jx.EstimationWarning, match="not normal"):
         skewed = jx.posterior(jx.Poisson(), np.zeros(3), {"rate": jx.Gamma(1, 1)}, method="laplace")
     assert skewed.status == jx.Status.NOT_CONVERGED
@@ -98,18 +104,6 @@ def test_a_funnel_is_reported():
     with pytest.warns(jx.EstimationWarning, match="not mixed|funnel"):
         result = jx.posterior(Schools(), np.linspace(-5, 5, 8), prior, draws=200)
     assert result.status == jx.Status.NOT_CONVERGED
-
-
-def test_auto_moves_on_when_quadrature_fails():
-    class Wedge(jx.Model):
-        point: jax.Array
-
-        def log_prob(self, x):  # jumps along two oblique planes
-            return -jnp.sum((x - self.point) ** 2) / 2 + (jnp.sin(40 * self.point @ X) > 0)
-
-    result = jx.posterior(Wedge(point=np.zeros(3)), X[None], {"point": jx.Flat()})
-    assert result.method == "nuts"
-    close(result.mean["point"], X, atol=0.15)
 
 
 def test_mixing_figures_match_an_autoregression():

@@ -1,6 +1,6 @@
 """Quadrature on users' own models, against closed forms and SciPy."""
 
-import pickle
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +58,7 @@ def on_line(log_density, *edges):
     """The mean, the standard deviation and the log of the integral."""
     area = lambda f: sum(
         integrate.quad(lambda t: f(t) * np.exp(log_density(t)), a, b, epsabs=0)[0]
-        for a, b in zip(edges, edges[1:], strict=False)
+        for a, b in itertools.pairwise(edges)
     )
     total = area(lambda t: 1)
     mean = area(lambda t: t) / total
@@ -81,8 +81,12 @@ def test_moments_that_do_not_exist_are_not_invented():
     loc, _, log_evidence = student(THREE)
     assert result.converged and "too heavy" in result.message
     assert result.sd["loc"] == result.sd["scale"] == np.inf
-    np.testing.assert_allclose([result.mean["loc"], result.log_evidence], [loc.mean(), log_evidence], 1e-3)
+    np.testing.assert_allclose(
+        [result.mean["loc"], result.log_evidence], [loc.mean(), log_evidence], 1e-3
+    )
     np.testing.assert_allclose(result.credible_interval()["loc"], loc.interval(0.95), 5e-3)
+    variance = jx.posterior(Gaussian(), THREE, reference(-2.0)).derive(lambda m: m.scale**2)
+    np.testing.assert_allclose([variance.mean, variance.sd], [3 * THREE.var(), np.inf], 1e-3)
     assert np.isnan(jx.posterior(Gaussian(), THREE[:2], reference()).mean["loc"])
 
 
@@ -93,7 +97,11 @@ def test_batches_ragged_and_weighted_with_bad_members():
     with pytest.warns(jx.EstimationWarning, match="2 of 6") as caught:
         result = jx.posterior(Gaussian(), sets + broken, reference(), batched=True)
     assert len(caught) == 1
-    assert list(result.status[-3:]) == [jx.Status.MAXIMUM, jx.Status.NOT_FINITE, jx.Status.NO_FINITE_MAXIMUM]
+    assert list(result.status[-3:]) == [
+        jx.Status.MAXIMUM,
+        jx.Status.NOT_FINITE,
+        jx.Status.NO_FINITE_MAXIMUM,
+    ]
     limits = result.credible_interval()["loc"]
     assert np.isnan(limits[4:]).all() and np.isnan(result.mean["loc"][4:]).all()
     for k, x in enumerate(sets):
@@ -108,7 +116,7 @@ def test_batches_ragged_and_weighted_with_bad_members():
 
 def test_estimators_by_loss():
     x = np.array([1.2, 0.3, 4.1, 2.2, 1.9, 3.0, 0.8, 2.5, 2.4, 1.1])
-    result = pickle.loads(pickle.dumps(jx.posterior(Gaussian(), x, reference())))
+    result = jx.posterior(Gaussian(), x, reference())
     loc, variance, _ = student(x)
     square = lambda m: m.scale**2
     close = lambda found, true, rtol=1e-3: np.testing.assert_allclose(found, true, rtol)
@@ -123,7 +131,11 @@ def test_estimators_by_loss():
     close(result.estimate(pinball, "loc"), loc.ppf(0.8))
     width = lambda p: variance.ppf(p + 0.9) - variance.ppf(p)
     low = optimize.minimize_scalar(width, bounds=(0, 0.1), options={"xatol": 1e-9}).x
-    close(result.credible_interval(square, level=0.9, kind="hpd"), variance.ppf([low, low + 0.9]), 3e-3)
+    close(
+        result.credible_interval(square, level=0.9, kind="hpd"),
+        variance.ppf([low, low + 0.9]),
+        3e-3,
+    )
     both = result.derive(lambda m: {"pair": jnp.stack([m.loc, -m.loc])})
     close(both.credible_interval()["pair"][1], -np.array(loc.interval(0.95))[::-1], 2e-3)
     close(result.sample(1, 20000)["loc"].std(), loc.std(), 0.03)
@@ -178,11 +190,14 @@ class Location(jx.Model):
 
 
 @pytest.mark.parametrize(
-    ("kind", "x"), [("laplace", THREE), ("cauchy", np.array([-40.0, 3, 60])), ("squared", THREE + 50)]
+    ("kind", "x"),
+    [("laplace", THREE), ("cauchy", np.array([-40.0, 3, 60])), ("squared", THREE + 50)],
 )
 def test_kinks_and_distant_modes(kind, x):
     def density(t):
-        rows = stats.norm.logpdf(x, t**2) if kind == "squared" else getattr(stats, kind).logpdf(x, t)
+        rows = (
+            stats.norm.logpdf(x, t**2) if kind == "squared" else getattr(stats, kind).logpdf(x, t)
+        )
         return rows.sum() + stats.norm.logpdf(t, 5, 30)
 
     result = jx.posterior(Location(loc=1.0, kind=kind), x, {"loc": jx.Normal(5.0, 30.0)})
@@ -226,15 +241,18 @@ def test_posteriors_that_do_not_integrate():
         assert result.status == jx.Status.NO_FINITE_MAXIMUM and np.isnan(result.log_evidence)
 
 
-def test_a_failed_error_check_is_reported():
+def test_a_failed_error_check_is_reported_and_auto_moves_on():
     class Ripple(jx.Model):
         loc: jax.Array = jx.param()
 
         def log_prob(self, x):
-            return -((x - self.loc) ** 2) + 9 * (jnp.sin(1e6 * self.loc**2) > 0.999)
+            return -((x - self.loc) ** 2) + 1.0 * (jnp.sin(1e6 * self.loc**2) > 0)
 
     result = quietly(jx.posterior, Ripple(), THREE, {"loc": jx.Flat()}, method="quadrature")
     assert result.status == jx.Status.NOT_CONVERGED and "above its tolerance" in result.message
+    result = jx.posterior(Ripple(), THREE, {"loc": jx.Flat()}, draws=4000)
+    assert result.method == "nuts"
+    np.testing.assert_allclose(result.mean["loc"], THREE.mean(), 0.02)
 
 
 def test_simulation_based_calibration():

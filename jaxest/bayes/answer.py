@@ -2,12 +2,13 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from jaxest.bayes.target import apply
 from jaxest.core.problem import Problem
 from jaxest.estimate.solution import Status
 from jaxest.runtime.batch import Batch
@@ -49,9 +50,9 @@ class Answer(abc.ABC):
 
     problems: Batch[Problem]
     members: np.ndarray
-    mean: np.ndarray
-    sd: np.ndarray
-    log_evidence: np.ndarray
+    mean: Any
+    sd: Any
+    log_evidence: Any
     finding: np.ndarray
     diagnostics: dict[str, np.ndarray]
 
@@ -62,6 +63,17 @@ class Answer(abc.ABC):
     @abc.abstractmethod
     def atom_count(self) -> int:
         """About how many points `atoms` gives for a dataset."""
+
+    def atoms_of(self, rows: np.ndarray, fn: Callable[[Any], Any] | None) -> Atoms:
+        """The atoms of `fn(model)`; of the model's own elements if `fn` is None."""
+        atoms = self.atoms(rows)
+        if fn is None:
+            return atoms
+        return Atoms(apply(self.problems, self.members[rows], atoms.values, fn), atoms.weights)
+
+    def moments_of(self, rows: np.ndarray, fn: Callable[[Any], Any]) -> np.ndarray:
+        """The mean and the standard deviation of `fn(model)`: (rows, 2, elements)."""
+        return np.stack(moments(self.atoms_of(rows, fn)), 1)
 
     def typical(self, rows: np.ndarray) -> np.ndarray | None:
         """Flat values near the highest mode, if they are known without the atoms."""

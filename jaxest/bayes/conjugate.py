@@ -186,14 +186,21 @@ class Conjugate(Answer):
         problems, found = survey(self.problems, self.members, self.key, 0)
         return quadrature(problems, self.members, found)
 
+    def _grid(self, rows: np.ndarray) -> Quadrature | None:
+        grid = self._integrated
+        return grid if grid and (grid.finding[rows] == Finding.PASSED).all() else None
+
+    def moments_of(self, rows: np.ndarray, fn: Callable[[Any], Any]) -> np.ndarray:
+        return (self._grid(rows) or super()).moments_of(rows, fn)
+
     def atoms(self, rows: np.ndarray, fine: bool = True) -> Atoms:
-        if self._integrated and (self._integrated.finding[rows] == Finding.PASSED).all():
-            return self._integrated.atoms(rows, fine)
+        if grid := self._grid(rows):
+            return grid.atoms(rows, fine)
         draws = call(_draw, self.family(rows), self.key)
         values = self._filled(rows, list(draws) if isinstance(draws, tuple) else [draws], 1)
         return Atoms(values, np.full(values.shape[:2], 1 / _DRAWS))
 
-    def typical(self, rows: np.ndarray) -> np.ndarray:
+    def typical(self, rows: np.ndarray) -> Any:
         return self.update.point[rows]
 
     def atom_count(self) -> int:

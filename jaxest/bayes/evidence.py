@@ -25,6 +25,7 @@ from jaxest.core.tables import Page, Result
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.mle import announce as announce_fit
 from jaxest.estimate.mle import mle
+from jaxest.runtime.batch import Batch
 
 _MOST_ROUNDS = 12
 
@@ -47,12 +48,12 @@ class BayesFactor(Result):
         return self.summary()
 
     def _page(self) -> Page:
-        table = {"factor": np.ravel(self.value), "log factor": np.ravel(self.log_value)}
+        table: Any = {"factor": np.ravel(self.value), "log factor": np.ravel(self.log_value)}
         return Page("Bayes factor for the first model against the second", table)
 
 
 def bayes_factor(first: Posterior, second: Posterior) -> BayesFactor:
-    """The ratio of two posteriors' evidences. Their data must be the same and their priors proper."""
+    """The ratio of two posteriors' evidences. It needs the same data, and proper priors."""
     for result in (first, second):
         if not isinstance(result, Posterior):
             raise TypeError(f"bayes_factor takes two posteriors, not a {type(result).__name__}.")
@@ -63,7 +64,9 @@ def bayes_factor(first: Posterior, second: Posterior) -> BayesFactor:
                     "factor. A Bayes factor needs proper priors."
                 )
     if not np.array_equal(_sizes(first), _sizes(second)):
-        raise DataError("A Bayes factor compares models of the same data, and these differ in size.")
+        raise DataError(
+            "A Bayes factor compares models of the same data, and these differ in size."
+        )
     if not (np.all(first.converged) and np.all(second.converged)):
         text = "A posterior has failed its checks, so this Bayes factor cannot be trusted."
         warnings.warn(text, EstimationWarning, stacklevel=2)
@@ -90,14 +93,13 @@ class Evidence(Model):
     posterior under a nearby prior: `points`, and the log of their weights over that prior.
     """
 
+    keys: tuple[Any, ...] = eqx.field(static=True)
+    rule: Rule | None = eqx.field(static=True)
     families: Any = inner()
-    groups: tuple[Problem, ...] = const()
-    places: Array = const()
+    batch: Batch[Problem] = const()
+    places: Any = const()
     points: Array | None = const(default=None)
     offsets: Array | None = const(default=None)
-    keys: tuple[Any, ...] = eqx.field(static=True)
-    ranks: tuple[tuple[int, ...], ...] = eqx.field(static=True)
-    rule: Rule | None = eqx.field(static=True)
 
     @property
     def prior(self) -> dict[Any, Any]:
@@ -107,9 +109,11 @@ class Evidence(Model):
         return {key: self.families[_label(key)] for key in self.keys}
 
     def _problem(self, group: int, position: Any) -> Problem:
-        leaves, structure = jax.tree.flatten(self.groups[group])
-        pairs = zip(leaves, self.ranks[group], strict=False)
-        problem = structure.unflatten([x[position] if x.ndim > rank else x for x, rank in pairs])
+        leaves, structure = jax.tree.flatten(self.batch.groups[group])
+        pairs = zip(leaves, self.batch.ranks[group], strict=False)
+        problem = jax.tree.unflatten(
+            structure, [x[position] if x.ndim > rank else x for x, rank in pairs]
+        )
         return problem.replace(penalties=as_penalties(self.prior, problem.layout))
 
     def log_priors(self, points: Array) -> Array:
@@ -123,7 +127,10 @@ class Evidence(Model):
             return jax.nn.logsumexp(self.offsets[row] + self.log_priors(self.points[row]))
         assert self.rule is not None
         group, position = self.places[row]
-        problems = (self._problem(k, jnp.where(group == k, position, 0)) for k in range(len(self.groups)))
+        problems = (
+            self._problem(k, jnp.where(group == k, position, 0))
+            for k in range(len(self.batch.groups))
+        )
         return jnp.stack([update(problem, self.rule).log_evidence for problem in problems])[group]
 
 
@@ -140,7 +147,9 @@ def _with_atoms(evidence: Evidence, result: Posterior) -> Evidence:
     # One length, and a round one, so that the next round seldom compiles again.
     length = 1 << (max(len(weights) for _, weights in found) - 1).bit_length()
     points = np.stack([np.pad(x, ((0, length - len(x)), (0, 0)), "edge") for x, _ in found])
-    logs = np.stack([np.pad(np.log(w), (0, length - len(w)), constant_values=-1e4) for _, w in found])
+    logs = np.stack(
+        [np.pad(np.log(w), (0, length - len(w)), constant_values=-1e4) for _, w in found]
+    )
     offsets = logs + ledger.log_evidence[:, None] - np.asarray(_log_priors(evidence, points))
     return evidence.replace(points=points, offsets=offsets)
 
@@ -170,21 +179,33 @@ def empirical_bayes(
     result = posterior_under(prior)
     if strangers := [name for name, entry in prior.items() if not isinstance(entry, Model)]:
         raise DataError(f"The prior for {strangers[0]} must be a jx.Model, for it to be fitted.")
-    batch, ledger, answer = result.marginals.problems, result.marginals.ledger, result.marginals.answers
+    batch, ledger, answer = (
+        result.marginals.problems,
+        result.marginals.ledger,
+        result.marginals.answers,
+    )
     members = ledger.member
     exact = answer[0] if answer and (ledger.answer == 0).all() else None
-    places = (0 * members, members) if batch.places is None else (batch.places.group, batch.places.position)
+    places = (
+        (0 * members, members)
+        if batch.places is None
+        else (batch.places.group, batch.places.position)
+    )
+    families = {_label(name): entry for name, entry in prior.items()}
     evidence = Evidence(
-        families=next(iter(prior.values())) if len(prior) == 1 else {_label(k): v for k, v in prior.items()},
-        groups=tuple(problem.replace(penalties=()) for problem in batch.groups),
-        places=np.stack(places, 1), keys=tuple(prior), ranks=batch.ranks,
+        families=families if len(prior) > 1 else next(iter(prior.values())),
+        batch=Batch(tuple(problem.replace(penalties=()) for problem in batch.groups), batch.ranks),
+        places=np.stack(places, 1), keys=tuple(prior),
         rule=exact.rule if isinstance(exact, Conjugate) else None,
     )  # fmt: skip
     for _ in range(_MOST_ROUNDS):
         if (lacking := result.marginals.ledger.answer < 0).any():
             one = result[int(np.argmax(lacking))] if result.batched else result
             raise DataError(f"Dataset {np.argmax(lacking)} has no evidence. {one.message}")
-        with warnings.catch_warnings(action="ignore", category=EstimationWarning), np.errstate(all="ignore"):
+        with (
+            warnings.catch_warnings(action="ignore", category=EstimationWarning),
+            np.errstate(all="ignore"),
+        ):
             evidence = evidence if evidence.rule else _with_atoms(evidence, result)
             fit = mle(evidence, members, fixed=prior_fixed)
             gain = fit.loglik - np.sum(result.log_evidence)

@@ -1,5 +1,6 @@
 """Quantiles, intervals and the estimates that minimise a loss, from weighted points."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -79,11 +80,13 @@ def minimisers(atoms: Atoms, loss: Callable[..., Any]) -> np.ndarray:
     for row, column in np.ndindex(count, size):
         live = atoms.weights[row] > 0
         values, weights = atoms.values[row, live, column], atoms.weights[row, live]
-        found[row, column] = _least(
-            lambda a, x=values, w=weights: float(w @ np.asarray(loss(x, a), float)),
-            candidates[row, :, column],
-        )
+        risk = functools.partial(_risk, loss, values, weights)
+        found[row, column] = _least(risk, candidates[row, :, column])
     return found
+
+
+def _risk(loss: Callable[..., Any], values: Any, weights: Any, estimate: float) -> float:
+    return float(weights @ np.asarray(loss(values, estimate), float))
 
 
 def _least(risk: Callable[[float], float], candidates: np.ndarray) -> float:

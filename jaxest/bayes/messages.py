@@ -15,7 +15,9 @@ from jaxest.core.problem import Problem
 
 def _checks(method: str, found: dict[str, Any]) -> str:
     if method == "quadrature":
-        return f"Quadrature on {found['nodes']:,} nodes has an estimated error of {found['error']:.0e}."
+        return "Quadrature on {nodes:,} nodes has an estimated error of {error:.0e}.".format(
+            **found
+        )
     if method == "laplace":
         return (
             f"Importance sampling moves the Laplace approximation by {found['discrepancy']:.2g} "

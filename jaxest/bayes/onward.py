@@ -48,10 +48,10 @@ def updated_prior(answer: Answer, row: int) -> dict[Any, Updated]:
 class Predictive(Model):
     """A new row's distribution, averaged over the posterior. It has no parameters."""
 
+    rule: Rule | None = eqx.field(static=True)
     problem: Problem = const()  # for a conjugate pair, its prior is the posterior
     values: Array = const()
     weights: Array = const()
-    rule: Rule | None = eqx.field(static=True)
 
     def _at(self, values: Array) -> Any:
         return self.problem.model(self.problem.layout.unravel(values))
@@ -111,14 +111,14 @@ def predictive(answer: Answer, rows: np.ndarray) -> Predictive:
             f"{problem.layout.title} takes its data whole, so it has no distribution of one new "
             "row. Simulate from the draws of posterior.sample()."
         )
-    rule, penalties = None, ()
+    rule, problem = None, problem.replace(penalties=())
     if isinstance(answer, Conjugate):
-        prior = {live_terms(problem)[0].key: answer.family(rows[0])}
-        rule, penalties = answer.rule, as_penalties(prior, problem.layout)
+        prior = {live_terms(answer.problems.groups[0])[0].key: answer.family(rows[0])}
+        rule, problem = answer.rule, problem.replace(penalties=as_penalties(prior, problem.layout))
     values, weights = (x[0] for x in answer.atoms(rows, fine=False))
     order = np.argsort(-weights)[: np.sum(weights > 1e-30)]
     return Predictive(
-        problem=problem.replace(penalties=penalties),
+        problem=problem,
         values=values[order],
         weights=weights[order],
         rule=rule,

@@ -114,9 +114,9 @@ def _least_squares(
     after = precision + total(lambda row: sums(row, loc)[0])
     root = cholesky_pair(after)[1]
     inverse, mean = root @ root.T, loc
+    slope = lambda about: total(lambda row: sums(row, about)[1]) - precision @ (about - loc)
     for _ in range(2):  # the second pass regains what the normal equations lose
-        slope = total(lambda row, about=mean: sums(row, about)[1]) - precision @ (mean - loc)
-        mean = mean + root @ (root.T @ slope)
+        mean = mean + root @ (root.T @ slope(mean))
     return mean, after, inverse, jnp.sum(inverse * precision, 1)
 
 

@@ -141,9 +141,10 @@ def solve(
         )
     answers: list[Answer] = []
     blank = lambda fill, *shape: np.full((count, *shape), fill)
+    mean, sd = np.full((2, count, first.layout.size), np.nan)
     ledger = Ledger(
-        members, blank(-1), blank(0), blank(np.nan, first.layout.size), blank(np.nan, first.layout.size),
-        blank(np.nan), blank(Finding.UNRESOLVED), blank(-1), blank(-1), blank(first.values, first.layout.size),
+        members, blank(-1), blank(0), mean, sd, blank(np.nan), blank(Finding.UNRESOLVED),
+        blank(-1), blank(-1), blank(first.values, first.layout.size),
     )  # fmt: skip
 
     def enter(answer: Answer, wanted: Any = True) -> None:

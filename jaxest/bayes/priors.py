@@ -78,7 +78,9 @@ class NormalInverseGamma(Model):
         if jnp.ndim(mean) == jnp.ndim(variance):
             return marginal + Normal(self.loc, jnp.sqrt(variance / self.precision)).log_prob(mean)
         upper = cholesky_pair(as_matrix(self.precision, mean.shape[-1]))[0]
-        white = Normal(0.0, jnp.sqrt(variance)[..., None]).log_prob((mean - self.loc) @ upper.T)
+        white = Normal(jnp.zeros(()), jnp.sqrt(variance)[..., None]).log_prob(
+            (mean - self.loc) @ upper.T
+        )
         return marginal + _log_root_determinant(upper) + jnp.sum(white, -1)
 
     def sample(self, key: Array, row: Any = None) -> tuple[Array, Array]:

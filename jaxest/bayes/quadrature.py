@@ -7,13 +7,16 @@ of each rule of twice the step, so that one grid checks itself.
 import dataclasses
 import functools
 import itertools
-from typing import ClassVar, NamedTuple
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxest.bayes.answer import Answer, Atoms, Finding, normalised, slices
+from jaxest.bayes.answer import Answer, Atoms, Finding, moments, normalised, slices
 from jaxest.bayes.survey import Survey
-from jaxest.bayes.target import evaluate, float_range
+from jaxest.bayes.target import apply, evaluate, float_range
+from jaxest.core.errors import EstimationWarning
 from jaxest.core.problem import Problem
 from jaxest.runtime.batch import Batch
 
@@ -63,6 +66,7 @@ class Quadrature(Answer):
     method: ClassVar[str] = "quadrature"
 
     grid: Grid
+    found: Survey
 
     def atom_count(self) -> int:
         least, most = _ATOMS[self.grid.centre.shape[1]]
@@ -76,6 +80,22 @@ class Quadrature(Answer):
         points = grid.centre[:, None] + white @ grid.basis.mT
         found = evaluate(self.problems, self.members[rows], points, grid.box)
         return Atoms(found.values, normalised(found.height + slopes.sum(-1))[0])
+
+    def moments_of(self, rows: np.ndarray, fn: Callable[[Any], Any]) -> np.ndarray:
+        """A function can outgrow the grid of the parameters, and then gets one of its own."""
+        values, weights = atoms = self.atoms_of(rows, fn)
+        mean, sd = moments(atoms)
+        rim = (np.abs(_lattice(weights.shape[1], self.grid.centre.shape[1]) - 0.5) > 0.48).any(1)
+        squares = np.where(weights[:, rim, None] > 0, values[:, rim] - mean[:, None], 0) ** 2
+        beyond = (weights[:, None, rim] @ squares)[:, 0] > TOLERANCE * sd**2
+        if len(wide := np.flatnonzero((beyond | np.isinf(sd)).any(1))):
+            found, integrand = self.found.take(rows[wide]), (fn, values.shape[-1])
+            own = quadrature(self.problems, self.members[rows[wide]], found, integrand)
+            mean[wide], sd[wide] = own.mean, own.sd
+            if (own.finding != Finding.PASSED).any():
+                text = "The tails of this function are too heavy for its moments to be trusted."
+                warnings.warn(text + " Use quantiles.", EstimationWarning, stacklevel=2)
+        return np.stack([mean, sd], 1)
 
 
 def _work(problems: Batch[Problem]) -> int:
@@ -104,7 +124,7 @@ def _first_grid(problems: Batch[Problem], found: Survey) -> Grid:
     logarithmic = problems.groups[0].layout.logarithmic
     order = np.argsort(~logarithmic, kind="stable")
     basis = np.empty_like(found.basis)
-    basis[:, order] = np.linalg.qr(found.basis[:, order].mT, "r").mT
+    basis[:, order] = np.linalg.qr(found.basis[:, order].mT)[1].mT
     knee = np.where((logarithmic | np.isfinite(found.box).any(-1))[:, order], 4.0, 2.5)
     rivals = found.importance > _RIVAL
     white = np.where(rivals[..., None], found.modes - found.centre[:, None], 0)
@@ -143,6 +163,7 @@ def _integrate(
     found: Survey,
     order: np.ndarray,
     nodes: int,
+    fn: Callable[[Any], Any] | None,
 ) -> _Pass:
     count, size = grid.centre.shape
     cube = (nodes,) * size
@@ -153,6 +174,7 @@ def _integrate(
         steps[..., 0] += grid.centre[:, k, None]
         points[..., k] = _outer_sum(steps)
     height, _, values = evaluate(problems, members, points, grid.box)
+    values = values if fn is None else apply(problems, members, values, fn)
     weights, log_sum = normalised(height + _outer_sum(slopes))
     log_evidence = log_sum + np.linalg.slogdet(grid.basis)[1] - size * np.log(nodes)
 
@@ -235,10 +257,18 @@ def _respan(
     return outward * np.maximum(outward * span, outward * kept), tail.max((1, 2)), heavy
 
 
-def quadrature(problems: Batch[Problem], members: np.ndarray, found: Survey) -> Quadrature:
-    """Refine each dataset's grid until it passes its check, or is as large as it may be."""
+def quadrature(
+    problems: Batch[Problem],
+    members: np.ndarray,
+    found: Survey,
+    integrand: tuple[Any, int] | None = None,
+) -> Quadrature:
+    """Refine each dataset's grid until it passes its check, or is as large as it may be.
+
+    The moments are the parameters', unless `integrand` gives a function and its size.
+    """
     count, size = found.centre.shape
-    elements = problems.groups[0].layout.size
+    fn, elements = integrand or (None, problems.groups[0].layout.size)
     levels = [n for n in _NODES[size] if n**size * _work(problems) <= _MOST_WORK]
     levels = levels if len(levels) > 1 else list(_NODES[size][:2])
     grid, level = _first_grid(problems, found), np.zeros(count, int)
@@ -249,19 +279,12 @@ def quadrature(problems: Batch[Problem], members: np.ndarray, found: Survey) -> 
     finding, active = np.full(count, Finding.UNRESOLVED), np.ones(count, bool)
     last_chances = np.full(count, 2)
     for _ in range(30):
-        for now, waiting in [
-            (k, np.flatnonzero(active & (level == k))) for k in set(level[active])
-        ]:
+        queues = {k: np.flatnonzero(active & (level == k)) for k in set(level[active])}
+        for now, waiting in queues.items():
             for rows in slices(waiting, levels[now] ** size * (2 + 2 * elements)):
                 grid.span[rows] = span[rows]
-                new = _integrate(
-                    problems,
-                    members[rows],
-                    grid.take(rows),
-                    found.take(rows),
-                    order[rows],
-                    levels[now],
-                )
+                own = members[rows], grid.take(rows), found.take(rows), order[rows]
+                new = _integrate(problems, *own, levels[now], fn)
                 # Agreement with a coarser grid shows more than the alternating sums can.
                 moves = np.abs(np.hstack([new.mean - mean[rows], new.sd - sd[rows]]))
                 moves = np.nan_to_num(moves / np.tile(new.sd, 2), nan=0).max(1)
@@ -282,4 +305,4 @@ def quadrature(problems: Batch[Problem], members: np.ndarray, found: Survey) -> 
     improper = finding == Finding.IMPROPER
     mean[improper], sd[improper], log_evidence[improper] = np.nan, np.nan, np.nan
     diagnostics = {"error": error, "nodes": nodes, "modes": (found.importance > _RIVAL).sum(1)}
-    return Quadrature(problems, members, mean, sd, log_evidence, finding, diagnostics, grid)
+    return Quadrature(problems, members, mean, sd, log_evidence, finding, diagnostics, grid, found)

@@ -93,7 +93,7 @@ class Quantity(Result):
         return self.summary()
 
     @functools.cached_property
-    def _table(self) -> dict[str, np.ndarray]:
+    def _table(self) -> dict[str, Any]:
         found = np.hstack([self.marginals.moments, self.marginals.quantiles([0.5, 0.025, 0.975])])
         names = ("mean", "sd", "median", "lower", "upper")
         return {name: self._lead(x) for name, x in zip(names, found.swapaxes(0, 1), strict=True)}
@@ -207,7 +207,7 @@ class Posterior(Quantity):
         if self.batched:
             return _Messages(self)
         entry = Ledger(*(x[0] for x in self._ledger))
-        problem = self.marginals.problems.member(entry.member).groups[0]
+        problem = self.marginals.problems.member(int(entry.member)).groups[0]
         diagnostics = {name: x[0] for name, x in self._flat_diagnostics.items()}
         return describe(problem, entry, self.method, diagnostics)
 

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxest.bayes.answer import STATUS_OF, Answer, Atoms, moments, slices
+from jaxest.bayes.answer import STATUS_OF, Answer, Atoms, slices
 from jaxest.bayes.losses import Quantiles, minimisers, quantiles_of, shortest
 from jaxest.bayes.target import apply
 from jaxest.core.errors import check_level
@@ -63,7 +64,7 @@ def kind_of(loss: Any, q: float | None) -> tuple[str, float | None]:
 
 
 def _restart(problem: Problem, values: Any, settings: Settings) -> Solution:
-    solution = begin(problem, np.int64(0), settings)
+    solution = begin(problem, jnp.zeros((), int), settings)
     free = problem.layout.evaluable(values)
     return climb(problem, solution._replace(origin=free, free=free), settings)
 
@@ -94,14 +95,6 @@ class Marginals:
             return self.ledger.mean.shape[1]
         return sum(leaf.size for leaf in jax.tree.leaves(self.form))
 
-    def atoms(self, answer: Answer, rows: np.ndarray, fine: bool = True) -> Atoms:
-        atoms = answer.atoms(rows, fine)
-        if self.fn is None:
-            return atoms
-        return atoms._replace(
-            values=apply(self.problems, answer.members[rows], atoms.values, self.fn)
-        )
-
     def each(self, width: int, summary: Callable[[Answer, np.ndarray], Any]) -> np.ndarray:
         """`summary(answer, rows)` for all the datasets."""
         found = np.full((len(self.ledger.row), width, self.size), np.nan)
@@ -112,8 +105,11 @@ class Marginals:
         return found
 
     def from_atoms(self, summary: Callable[[Atoms], Any], answer: Answer, rows: np.ndarray) -> Any:
+        return self._in_pieces(lambda some: summary(answer.atoms_of(some, self.fn)), answer, rows)
+
+    def _in_pieces(self, summary: Callable[[Any], Any], answer: Answer, rows: np.ndarray) -> Any:
         pieces = slices(rows, answer.atom_count() * max(self.size, 2))
-        return np.concatenate([summary(self.atoms(answer, some)) for some in pieces])
+        return np.concatenate([summary(some) for some in pieces])
 
     def _from_quantiles(self, width: int, read: Callable[[Quantiles, int, float], Any]) -> Any:
         """`read(quantiles, datasets, blur)`, in closed form for the elements that have one."""
@@ -152,7 +148,8 @@ class Marginals:
         """The means and the standard deviations."""
         if self.fn is None:
             return np.stack([self.ledger.mean, self.ledger.sd], 1)
-        return self.each(2, functools.partial(self.from_atoms, lambda a: np.stack(moments(a), 1)))
+        of_fn = lambda answer: functools.partial(answer.moments_of, fn=self.fn)
+        return self.each(2, lambda answer, rows: self._in_pieces(of_fn(answer), answer, rows))
 
     def mode(self) -> tuple[np.ndarray, np.ndarray]:
         """The joint mode on the natural scale, and whether each dataset has one."""

@@ -1,6 +1,6 @@
 """The lie of a posterior: its modes, its widths, the edges of its support, and its tails."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
@@ -170,7 +170,7 @@ def _far_starts(
     return starts
 
 
-def _ranked(found: Summit, top: Summit, basis: np.ndarray) -> tuple[np.ndarray, ...]:
+def _ranked(found: Summit, top: Summit, basis: np.ndarray) -> tuple[Any, Any, Any]:
     """The distinct modes by mass, with their heights and how much each matters to a variance."""
     peak = found.outcome == Outcome.PEAK
     volume = np.where(
@@ -211,6 +211,33 @@ def _ridge(
     )
 
 
+def _necks(problems: Batch[Problem], members: np.ndarray, found: Summit, start: Any) -> np.ndarray:
+    """The logarithm along which a climb ran away, if the mass there grows as the density does."""
+    count, _, size = found.point.shape
+    logarithmic, axes = problems.groups[0].layout.logarithmic, np.zeros((count, size), bool)
+    ran = found.outcome == Outcome.RUNAWAY
+    if not len(rows := np.flatnonzero(ran.any(1) & logarithmic.any())):
+        return axes
+    end = found.point[rows, ran[rows].argmax(1)]
+    travel = (end - start[rows]) * logarithmic
+    along = np.arange(size) == np.abs(travel).argmax(1)[:, None]
+    box, eye = (
+        np.tile([-np.inf, np.inf], (len(rows), size, 1)),
+        np.tile(np.eye(size), (len(rows), 1, 1)),
+    )
+
+    def mass(point: np.ndarray) -> np.ndarray:
+        bend = problems.map(curvature, members[rows], (point, eye, box)).diagonal(0, 1, 2)
+        bend = np.where(logarithmic, np.maximum(bend, 1), np.abs(bend))
+        height = evaluate(problems, members[rows], point[:, None], box).height[:, 0]
+        return height - np.sum(np.where(along, 0, np.log(bend)), 1) / 2
+
+    # From further back, where rounding cannot disturb the other coordinates' optimum.
+    near, far = (mass(end - back * np.sign(travel) * along) for back in (6, 9))
+    axes[rows] = along & ((near > far - 0.1) & np.isfinite(near - far))[:, None]
+    return axes
+
+
 def _frame(top: Summit, ladder: _Ladder) -> tuple[np.ndarray, np.ndarray]:
     """A basis, and whether it is the curvature's. Between kinks the curvature misleads."""
     widths, basis = ladder.widths(), _regular(top)
@@ -234,6 +261,7 @@ def survey(
     top = _best(found)
     count, size = top.point.shape
     box = np.tile([-np.inf, np.inf], (count, size, 1))
+    endless = _necks(problems, members, found, begun.free)
     # A hierarchical model's density has no top, so that its search begins where the climb did.
     ran = np.flatnonzero(np.isin(top.outcome, (Outcome.RUNAWAY, Outcome.EXHAUSTED)))
     if len(ran):
@@ -248,7 +276,7 @@ def survey(
 
     usable = (top.height > -1e100) & (begun.reason == Reason.UNFINISHED)
     excluded = np.isinf(ladder.fall) & (ladder.gain > _CONFLICT)
-    endless, rows = np.zeros((count, size), bool), np.flatnonzero(usable)
+    rows = np.flatnonzero(usable)
     # A likelihood that is level until it overflows has no wall there.
     overflows = np.isinf(ladder.fall[..., -1]) & ~np.isfinite(ladder.gain[..., -1])
     level = (top.outcome == Outcome.LEVEL)[:, None] & (overflows.sum(-1) == 1)

@@ -62,7 +62,13 @@ def _prior_of(problem: Problem, element: int, line: np.ndarray, sliced: np.ndarr
     if not (isinstance(prior, Model) and prior.defines("sample")):
         return None
     draws = call(_draws, prior, jax.random.key(0))
-    draws = draws[part] if isinstance(draws, tuple) else draws[:, part] if len(term.positions) > 1 else draws
+    draws = (
+        draws[part]
+        if isinstance(draws, tuple)
+        else draws[:, part]
+        if len(term.positions) > 1
+        else draws
+    )
     draws = np.broadcast_to(draws.reshape(len(draws), -1), (len(draws), where.size))
     quantiles = np.quantile(draws[:, np.argmax(where == element)], ndtr(_SCORES))
     return np.interp(line, *_density(quantiles, 6), left=0, right=0)
