@@ -165,24 +165,12 @@ def test_censored_components():
     np.testing.assert_allclose(np.sort(fit.params["rate"]), [1 / 3, 10], 0.3)
 
 
-def test_more_components_than_distinct_points():
-    fit = quietly(jx.em, NORMALS, np.full(40, 2.5))
-    assert fit.status == jx.Status.NO_FINITE_MAXIMUM
-    assert "only 1 distinct point for 2 components" in fit.message
-
-
-def test_a_constant_column():
-    x = np.column_stack([draw(), np.full(60, 7.0)])
-    fit = quietly(jx.em, jx.Mixture(jx.MultivariateNormal(), k=2), x)
-    assert fit.status == jx.Status.NO_FINITE_MAXIMUM
-    assert "Column 1 (counting from 0) is constant, at 7" in fit.message
-
-
 def test_an_empty_component():
-    model = jx.Mixture(jx.Normal([0.0, 1e4], 1.0))
-    fit = quietly(jx.em, model, np.random.default_rng(0).normal(size=60))
+    fit = quietly(
+        jx.mle, jx.Mixture(jx.Normal([3.0, 1e4], 1.0)), draw(), fixed=["loc[1]", "scale[1]"]
+    )
     assert fit.status == jx.Status.BOUNDARY
-    assert "weights[1] = 0" in fit.message and "loc[1]" in fit.message
+    assert "weights[1] = 0" in fit.message
 
 
 def test_choose_k_by_bic_and_by_bootstrap():

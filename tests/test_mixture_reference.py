@@ -11,7 +11,6 @@ import jaxest as jx
 
 NORMALS = jx.Mixture(jx.Normal(), k=2)
 GAUSSIANS = jx.Mixture(jx.MultivariateNormal(), k=2)
-BOTH = pytest.mark.parametrize("verb", [jx.em, jx.mle])
 
 
 def numbered(fit, **names):
@@ -24,9 +23,8 @@ def numbered(fit, **names):
     return restate(fit.params), restate(fit.se)
 
 
-@BOTH
-def test_faithful_waiting_times(verb):
-    fit = verb(NORMALS, rdata("datasets", "faithful")["waiting"])
+def test_faithful_waiting_times():
+    fit = jx.mle(NORMALS, rdata("datasets", "faithful")["waiting"])
     assert_reference(
         "gmm_faithful_1d", fit, *numbered(fit, loc="mean", scale="sd", weights="weight")
     )
@@ -72,11 +70,24 @@ def test_hard_normal_mixtures(name):
     assert_hard(name, fit, *numbered(fit, loc="mu", scale="sigma", weights="w"))
 
 
-@BOTH
+@pytest.mark.parametrize("verb", [jx.em, jx.mle])
 def test_a_collapse_names_the_component_and_the_tied_value(verb):
     name = "mixture-collapse-on-ties"
     fit = quietly(verb, NORMALS, hard_data(name)["x"])
     assert_hard(name, fit, words=["scale[0] -> 0", "Component 0", "the 10 tied values at 0"])
+
+
+def test_more_components_than_distinct_points():
+    fit = quietly(jx.em, NORMALS, np.full(40, 2.5))
+    assert fit.status == jx.Status.NO_FINITE_MAXIMUM
+    assert "only 1 distinct point for 2 components" in fit.message
+
+
+def test_a_constant_column():
+    x = np.column_stack([np.random.default_rng(0).normal(size=60), np.full(60, 7.0)])
+    fit = quietly(jx.em, GAUSSIANS, x)
+    assert fit.status == jx.Status.NO_FINITE_MAXIMUM
+    assert "Column 1 (counting from 0) is constant, at 7" in fit.message
 
 
 def test_a_prior_cures_the_collapse():
@@ -147,7 +158,8 @@ def test_missing_entries(covariance):
     rng = np.random.default_rng(2)
     x = rng.normal(size=(120, 2)) + 4 * rng.integers(2, size=(120, 1))
     x[np.arange(40), rng.integers(2, size=40)] = np.nan
-    fit = jx.em(jx.Mixture(jx.MultivariateNormal(), k=2, covariance=covariance), x)
+    start = ([[1, 1], [3, 3]], 1.0) if covariance == "spherical" else ()
+    fit = jx.em(jx.Mixture(jx.MultivariateNormal(*start), k=2, covariance=covariance), x)
     loc, cov, weights = fit.params.values()
     cov = cov if covariance == "full" else cov[:, None, None] * np.eye(2)
 

@@ -136,7 +136,8 @@ def solve_by_em(run: Run, accelerate: bool = True, trace: bool = False) -> tuple
     if by_map and accelerate and run.restarts > 1:
         stop, serious = _race(run, plan)
     else:
-        stop, serious = run.map(expect_and_maximise, run.numbers(), plan), True
+        stop = run.map(expect_and_maximise, run.numbers(), plan)
+        serious = np.ones(len(run.members), bool)
     stopped, textbook = stop.solution, exact and not accelerate
 
     # A short run that ends while it still climbs needs no search for the maximum to judge it.
@@ -214,7 +215,7 @@ def _merged(old: Any, where: np.ndarray, new: Any) -> Any:
     return jax.tree.map(merge, old, new)
 
 
-def _certified(run: Run, stop: _Stop, serious: Any) -> Solution | None:
+def _certified(run: Run, stop: _Stop, serious: np.ndarray) -> Solution | None:
     """The solutions, if EM's own map shows each dataset's best to be a regular maximum."""
     usable = stop.solution.reason == Reason.UNFINISHED
     best = _contenders(run, stop, 1e-5) & serious

@@ -86,7 +86,7 @@ def choose_k(
     """
     check_level(level)
     candidates = list(range(1, int(k) + 1) if isinstance(k, numbers.Integral) else k)  # type: ignore[arg-type]
-    for count in candidates or [k]:
+    for count in candidates or [0]:
         check_count("k", count)
     if options.get("batched"):
         raise DataError("choose_k takes one dataset. For a batch, compare the .bic of its fits.")
@@ -128,7 +128,7 @@ def _builder(model: Any) -> Callable[[int], Any]:
 def _tested(
     fits: dict[int, Fit], replicates: int, level: float, key: Any, design: Any
 ) -> tuple[int, dict[int, HypothesisTest]]:
-    tests = {}
+    tests: dict[int, HypothesisTest] = {}
     for small, large in itertools.pairwise(fits):
         if fits[large].loglik < fits[small].loglik:  # a local maximum, and no evidence for more
             return small, tests

@@ -54,10 +54,10 @@ class HMM(Labelled):
     """
 
     transition: Array = param(simplex)
-    initial: Array | None = param(simplex)
-    sequence: str | None
-    gaps: bool
-    has_zeros: bool
+    initial: Any = param(simplex)
+    sequence: str | None = None
+    gaps: bool = False
+    has_zeros: bool = False
 
     def __init__(
         self,
@@ -209,7 +209,8 @@ class HMM(Labelled):
         lanes, _, _, logs = self._folded(steps)
         chain = self._initial(), jnp.asarray(self.transition)
         if self.has_zeros:
-            return recursions.log_terms(*map(safe_log, chain), logs[..., 0].T, steps.first)
+            initial, transition = map(safe_log, chain)
+            return recursions.log_terms(initial, transition, logs[..., 0].T, steps.first)
         return recursions.scaled_terms(*chain, logs, steps.first, lanes)
 
     def log_likelihood(self, data: Any) -> Array:
@@ -258,7 +259,7 @@ class HMM(Labelled):
             self.parts.block_log_probs(rows, 2),
         )
         pairs = zip((starts, moves, shares), logs, strict=True)
-        return sum(jnp.sum(count * jnp.where(count > 0, log, 0)) for count, log in pairs)
+        return jnp.stack([jnp.vdot(n, jnp.where(n > 0, log, 0)) for n, log in pairs]).sum()
 
     def start(self, data: Any, key: Array) -> Self:
         k, parts, shares = self.k, self.parts, jnp.full(self.k, 1 / self.k)

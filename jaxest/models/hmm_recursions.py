@@ -193,7 +193,7 @@ def scaled_counts(
 
 
 def _log_product(x: Array) -> Array:
-    """Over the first axis. Each factor exceeds a transition probability, so a few cannot underflow."""
+    """Over the first axis. Each factor exceeds a transition probability, so ten stay in range."""
     return jnp.log(jnp.prod(x, 0)) if len(x) <= 10 else jnp.log(x).sum(0)
 
 
@@ -230,7 +230,7 @@ def log_terms(log_initial: Array, log_transition: Array, logs: Array, first: Arr
 
 def log_counts(initial: Array, transition: Array, logs: Array, first: Array) -> Counts:
     """As `scaled_counts`, in one lane: the expected counts are the log-likelihood's slopes."""
-    total = lambda *args: jnp.sum(log_terms(*args, first))
+    total = lambda initial, transition, logs: log_terms(initial, transition, logs, first).sum()
     loglik, (starts, moves, states) = jax.value_and_grad(total, (0, 1, 2))(
         safe_log(initial), safe_log(transition), logs
     )

@@ -33,12 +33,12 @@ class Mixture(Labelled):
         shared: Names of parameters that the components of one family have in common.
     """
 
-    weights: Array = param(simplex)
+    weights: Any = param(simplex)
 
     def __init__(
         self,
         components: Any,
-        k: int | None = None,
+        k: Any = None,
         weights: Any = None,
         *,
         covariance: str = "full",

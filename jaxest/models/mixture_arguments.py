@@ -33,7 +33,7 @@ def as_components(
     if several and not _same_family(models):
         if shared or covariance != "full":
             raise ModelError("shared= and covariance= apply to components of one family.")
-        return Assortment(components=tuple(models))
+        return Assortment(components=tuple(models), k=k)
 
     restricted = [_restricted(model, covariance) for model in models]
     models, shared = [model for model, _ in restricted], (*shared, *restricted[0][1])

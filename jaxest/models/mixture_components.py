@@ -101,10 +101,7 @@ class Assortment(Components):
     """Components of different families, named by their positions: `components.0.rate`."""
 
     components: tuple[Any, ...]
-
-    @property
-    def k(self) -> int:  # type: ignore[override]
-        return len(self.components)
+    k: int
 
     def members(self) -> list[Any]:
         return list(self.components)
@@ -290,7 +287,7 @@ def over_rows(fn: Callable[[Any], Any], lead: int) -> Callable[[Any], Any]:
 
 
 def total_over(x: Array, lead: int) -> Array:
-    """The sum over the `lead` first axes, one at a time: XLA vectorises that, and not both at once."""
+    """The sum over the `lead` first axes. XLA vectorises it only if they go one at a time."""
     return x.sum(tuple(range(lead))) if lead < 2 else lax.optimization_barrier(x.sum(0)).sum(0)
 
 
