@@ -163,8 +163,10 @@ def solve_by_em(run: Run, accelerate: bool = True, trace: bool = False) -> tuple
 def _plan(run: Run, accelerate: bool, trace: bool, numerical: bool, by_map: bool) -> _Plan:
     settings = run.settings
     steps = min(settings.max_iter, _ACCELERATED_STEPS) if accelerate else settings.max_iter
-    least_gain, patience = settings.tol**2 / 2, 1 / 10 if accelerate else 1 / 3
-    if accelerate and not by_map:
+    least_gain, patience = settings.tol**2 / 2, 1 / 3
+    if accelerate and by_map:  # EM itself must finish, to within the rounding of its sums
+        least_gain, patience = least_gain + 1e-13 * run.problem.rows, 1 / 20
+    elif accelerate:
         cheap = numerical or run.problem.layout.free_size <= _CHEAP_NEWTON
         least_gain, patience = _ROUGH_GAIN if cheap else 1e-6, 0.0
     length = 1 << max(steps + 1, 1023).bit_length() if trace else 0
