@@ -81,6 +81,8 @@ def _penalised(
         jnp.where(free, budget, _STAGE_STEPS),
         jnp.where(free, tol, jnp.maximum(1e-5, tol) * jnp.sqrt(strength)),
     )
+    # On a curved ridge, even a tiny step would turn the huge variance onto other parameters.
+    ascent = ascent._replace(point=jnp.where(free, ascent.point, ascent.measured))
     loss, _, bend = (strength * x for x in pull.at(ascent.point))
     own = jnp.sqrt(jnp.abs(ascent.sharpness**2 - bend))
     return ascent._replace(value=ascent.value + loss - barrier(ascent.point)), own

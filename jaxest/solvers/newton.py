@@ -60,6 +60,7 @@ class Ascent(NamedTuple):
     inverse_basis: Array
     outcome: Array
     iterations: Array
+    measured: Array  # where the curvature was taken, which at a peak is one tiny step back
     refused: Array  # the last point tried and not accepted
     sharpness: Array  # the root of each coordinate's curvature
     sharpest: Array  # its largest value on the way
@@ -71,7 +72,7 @@ class Ascent(NamedTuple):
         """An ascent that has not begun."""
         zeros, eye = jnp.zeros_like(start), jnp.eye(len(start), dtype=start.dtype)
         zero, count = jnp.zeros((), start.dtype), jnp.zeros((), int)
-        return Ascent(start, zero, eye, eye, count, count - 1, start, zeros, zeros, zero, count)
+        return Ascent(start, zero, eye, eye, count, count - 1, start, start, zeros, zeros, zero, count)
 
 
 class _Site(NamedTuple):
@@ -240,6 +241,7 @@ def ascend(
             next_inverse,
             outcome.astype(int),
             iterations,
+            point,
             jnp.where(trial.accepted, before.refused, old.trial),
             sharpness,
             jnp.maximum(sharpness, before.sharpest),
