@@ -184,6 +184,22 @@ def test_a_ridge_bounds_only_what_is_identified():
         assert_allclose(derived.se, [np.sqrt(1 / 2 + 1 / 6 + 1 / 5 + 1 / 3), np.nan], 1e-4)
 
 
+def test_a_correlation_is_profiled_and_its_diagonal_stays():
+    class Standard(jx.Model):
+        r: jax.Array = jx.param(jx.correlation)
+
+        def log_prob(self, x):
+            r = self.r[1, 0]
+            return -(jnp.log1p(-r * r) + (x @ x - 2 * r * x[0] * x[1]) / (1 - r * r)) / 2
+
+    x = np.random.default_rng(0).multivariate_normal([0, 0], [[1, 0.6], [0.6, 1]], 30)
+    limits = jx.profile(jx.mle(Standard(r=np.eye(2)), x), "r").conf_int()
+    assert_allclose(limits[0, 0], 1)
+    loglik = lambda r: stats.multivariate_normal.logpdf(x, cov=[[1, r], [r, 1]]).sum()
+    top = -optimize.minimize_scalar(lambda r: -loglik(r), bounds=(0, 0.99)).fun
+    assert_allclose([loglik(r) for r in limits[0, 1]], top - CUT, 1e-7)
+
+
 def test_a_better_optimum_on_the_way_is_reported():
     class Cauchy(jx.Model):
         loc: jax.Array

@@ -1,6 +1,7 @@
 """Draw datasets from a model."""
 
 import functools
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,8 +70,11 @@ def draw(model: Any, key: Array, n: int | None = None, design: Any = None) -> An
     # A scalar, such as one censoring time, holds for every row.
     spread = lambda x: x if np.ndim(x) else jnp.broadcast_to(x, (rows,))
     design = jax.tree.unflatten(structure, map(spread, leaves))
+    keys = jax.random.split(key, rows)
+    if len(inspect.signature(model.sample).parameters) == 1:  # it has no use for a row
+        return _merged(design, jax.vmap(model.sample)(keys))
     try:
-        return _merged(design, jax.vmap(model.sample)(jax.random.split(key, rows), design))
+        return _merged(design, jax.vmap(model.sample)(keys, design))
     except KeyError as error:
         if not isinstance(design, Mapping) or error.args[0] in design:
             raise

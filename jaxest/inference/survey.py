@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxest.core.keys import key_data
+from jaxest.core.layout import Layout
 from jaxest.core.links import link, unlink
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.pipeline import Run
@@ -31,7 +32,7 @@ class Survey:
         self.live = np.isfinite(self.slopes).all(-1) & stacked(fit, has_estimate(fit))[:, None]
         self.fixed = np.zeros(len(quantity.positions), bool)
         if quantity.function is None:
-            self.fixed = fit.layout.held[quantity.positions]
+            self.fixed = _immobile(fit.layout)[quantity.positions]
         self.live &= ~self.fixed & ~np.isnan(self.value)
         self.starts = _starts(self.fit, restarts, key)
         self.thorough = (
@@ -145,6 +146,12 @@ class Survey:
         return dataclasses.replace(
             fit, problems=problems, solution=solution, attempts=None, history=None
         )
+
+
+def _immobile(layout: Layout) -> np.ndarray:
+    """The elements that are fixed, or that cannot move, like the diagonal of a correlation."""
+    still = lambda slot: slot.held if slot.constraint.elementwise else ~slot.directions().any(1)
+    return np.concatenate([np.ravel(still(slot)) for slot in layout.slots.values()])
 
 
 def _starts(fit: Fit, restarts: int | None, key: Any) -> np.ndarray:

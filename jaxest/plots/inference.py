@@ -27,6 +27,12 @@ def _require_single(batched: bool, kind: str) -> None:
         raise DataError(f"A plot shows the {kind} of one dataset. Compute it for fits[0], say.")
 
 
+def _legend(figure: Any) -> None:
+    """The first panel's legend, outside it, where its marks cannot be taken for data."""
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, frameon=False, loc="outside lower center", ncols=len(labels))
+
+
 def _panels(names: Sequence[str]) -> tuple[Any, list[Any]]:
     figure, axes = new_figure(min(len(names), MOST_PANELS))
     for panel, name in zip(axes, names, strict=False):
@@ -92,7 +98,7 @@ def _(profile: Profile, *, level: float = 0.95, points: int = 41) -> Any:
         panel.set(
             ylim=(2.2 * cutoff, top - 0.15 * cutoff), ylabel="log-likelihood less its maximum"
         )
-    axes[0].legend(frameon=False, loc="lower center", ncols=3, fontsize="small")
+    _legend(figure)
     return figure
 
 
@@ -106,7 +112,7 @@ def _(contour: Contour) -> Any:
     panel.plot(*contour.value, "k+", label="estimate")
     first, second = map(plain, contour.names)
     panel.set(xlabel=first, ylabel=second, title=f"{100 * contour.level:g}% region")
-    panel.legend(frameon=False)
+    _legend(figure)
     return figure
 
 
@@ -119,7 +125,7 @@ def _(result: Bootstrap, *, level: float = 0.95, method: str = "percentile") -> 
         panel.axvline(value, color="black", label="estimate")
         for end, label in zip(ends, [f"{100 * level:g}% limits", None], strict=True):
             panel.axvline(end, color="black", linestyle=":", label=label)
-    axes[0].legend(frameon=False, fontsize="small")
+    _legend(figure)
     return figure
 
 
@@ -138,7 +144,7 @@ def _(result: Stability) -> Any:
         panel.plot(fit.flat_params[k], fit.flat_se[k], "k+", markersize=12, label="fit")
         panel.set(xlabel=plain(name), ylabel="standard error")
         panel.set_ylim(0, 1.1 * panel.get_ylim()[1])
-    axes[0].legend(frameon=False)
+    _legend(figure)
     if rowwise:
         distance = result.cooks_distance
         axes[-1].vlines(np.arange(len(distance)), 0, distance, rasterized=len(distance) > 5000)
@@ -160,7 +166,7 @@ def _(test: HypothesisTest) -> Any:
         ["statistic under the null"], test.null_statistics[:, None], "refits"
     )
     panel.axvline(test.statistic, color="black", label=f"observed, p = {test.p_value:.3g}")
-    panel.legend(frameon=False)
+    _legend(figure)
     return figure
 
 
@@ -173,7 +179,7 @@ def _(comparison: Comparison) -> Any:
         panel.plot(scores - np.fmin.reduce(scores), rows, marker, label=label)
     panel.set_yticks(rows, list(map(plain, comparison.names)))
     panel.set(ylim=(len(rows) - 0.5, -0.5), xlabel="distance from the best")
-    figure.legend(frameon=False, loc="outside upper center", ncols=2)
+    _legend(figure)
     return figure
 
 
