@@ -152,6 +152,22 @@ def test_a_complete_density_that_disagrees_with_log_prob():
     assert report.suspects[0] == "complete_log_prob"
 
 
+def test_a_written_q_shows_a_statistic_on_the_wrong_scale():
+    class WithQ(written.CensoredExponential):
+        factor: jax.Array = jx.const()
+
+        def expected_stats(self, row):
+            count, time = super().expected_stats(row)
+            return count, self.factor * time
+
+        def expected_log_likelihood(self, stats):
+            return stats[0] * jnp.log(self.rate) - self.rate * stats[1]
+
+    assert jx.audit(WithQ(rate=0.7, factor=1.0), written.lifetimes()).passed
+    report = jx.audit(WithQ(rate=0.7, factor=1.01), written.lifetimes())
+    assert report.suspects == ("expected_stats", "expected_log_likelihood")
+
+
 def test_an_automatic_model_is_audited_on_its_own_draws():
     report = jx.audit(lm.Occupancy(psi=0.6, p=0.3))
     assert list(report.to_frame()["result"]) == ["passed"] * 6

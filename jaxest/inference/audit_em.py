@@ -182,17 +182,14 @@ def check_em(model: Any, fit: Fit) -> list[Finding]:
     e_step = "e_step" if model.defines("e_step") else "expected_stats"
     likelihood = likelihood_method(model)
 
-    found = []
+    found: list[Finding] = []
+    agree = lambda check, kernel, *names: _gradients_agree(check, kernel, problem, points, names)
     if derives_e_step(model) and likelihood != "complete_log_prob":
-        suspects = ("complete_log_prob", "latent", likelihood)
-        found.append(_gradients_agree(MARGINAL, _derived_q_mismatch, problem, points, suspects))
+        found = [agree(MARGINAL, _derived_q_mismatch, "complete_log_prob", "latent", likelihood)]
     if writes_q(model):
-        suspects = (e_step, "expected_log_likelihood")
-        fisher = _gradients_agree(FISHER, _written_q_mismatch, problem, points, suspects)
+        fisher = agree(FISHER, _written_q_mismatch, e_step, "expected_log_likelihood")
     elif not (writes_e_step(model) and model.defines("m_step")):  # EM uses the derived E-step
-        suspects = ("complete_log_prob",)
-        fisher = found.pop() if found else None
-        fisher = fisher or _gradients_agree(FISHER, _derived_q_mismatch, problem, points, suspects)
+        fisher = found.pop() if found else agree(FISHER, _derived_q_mismatch, "complete_log_prob")
     elif e_step == "expected_stats" and problem.form.rowwise:
         fisher = _statistics_span_score(problem, points)
     else:

@@ -1,7 +1,7 @@
 """The report of an audit."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ class Finding(NamedTuple):
     suspects: tuple[str, ...] = ()
 
 
-def owners(layout: Layout, coordinates: np.ndarray) -> str:
+def owners(layout: Layout, coordinates: Any) -> str:
     """The parameters that the marked free coordinates belong to."""
     return listing([list(layout.slots)[k] for k in np.unique(layout.owners[1][coordinates])])
 

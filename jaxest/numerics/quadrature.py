@@ -47,7 +47,7 @@ def _bracket(
     It widens only while an end is high, as a function's code may not survive wild arguments.
     """
 
-    def adjust(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def adjust(state: tuple) -> tuple:
         low, high, _, peak, rounds, _ = state
         grid = jnp.linspace(low, high, _PROBES)
         values = _heights(f, grid)
@@ -122,7 +122,7 @@ def _summit(f: LogIntegrand, dimension: int) -> tuple[Array, Array]:
     """
     eye, lengths = jnp.eye(dimension), 4.0 ** np.arange(-12, 5)
 
-    def climb(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def climb(state: tuple) -> tuple:
         point, _, rounds, _ = state
         local = expand(f, point, eye, "forward")
         root = cholesky_pair(local.curvature)[1]
