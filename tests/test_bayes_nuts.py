@@ -107,7 +107,7 @@ def test_a_funnel_is_reported():
 
 
 def test_mixing_figures_match_an_autoregression():
-    noise = np.random.default_rng(0).normal(size=(4, 20000))
+    noise = np.random.default_rng(0).normal(size=(4, 200000))
     chains = signal.lfilter([1], [1, -0.8], noise)
     rhat, ess, _ = mixing(chains)
     close([rhat, ess / chains.size], [1, 0.2 / 1.8], 0.06)

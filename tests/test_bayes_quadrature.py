@@ -241,18 +241,24 @@ def test_posteriors_that_do_not_integrate():
         assert result.status == jx.Status.NO_FINITE_MAXIMUM and np.isnan(result.log_evidence)
 
 
-def test_a_failed_error_check_is_reported_and_auto_moves_on():
+def test_a_failed_error_check_is_reported():
     class Ripple(jx.Model):
         loc: jax.Array = jx.param()
 
         def log_prob(self, x):
-            return -((x - self.loc) ** 2) + 1.0 * (jnp.sin(1e6 * self.loc**2) > 0)
+            return -((x - self.loc) ** 2) + 9 * (jnp.sin(1e6 * self.loc**2) > 0.999)
 
     result = quietly(jx.posterior, Ripple(), THREE, {"loc": jx.Flat()}, method="quadrature")
     assert result.status == jx.Status.NOT_CONVERGED and "above its tolerance" in result.message
-    result = jx.posterior(Ripple(), THREE, {"loc": jx.Flat()}, draws=4000)
-    assert result.method == "nuts"
-    np.testing.assert_allclose(result.mean["loc"], THREE.mean(), 0.02)
+
+
+def test_auto_moves_on_from_a_grid_that_fails(monkeypatch):
+    monkeypatch.setattr("jaxest.bayes.quadrature._MOST_WORK", 0)
+    monkeypatch.setattr("jaxest.bayes.quadrature.TOLERANCE", 0)
+    x = np.linspace(0, 2, 20)
+    result = jx.posterior(Gaussian(), x, reference())
+    assert (result.method, result.status) == ("nuts", jx.Status.MAXIMUM)
+    np.testing.assert_allclose(result.mean["loc"], 1, 0.02)
 
 
 def test_simulation_based_calibration():

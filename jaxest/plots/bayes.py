@@ -47,7 +47,9 @@ def _draws(prior: Any, key: Array) -> Any:
 def _prior_of(problem: Problem, element: int, line: np.ndarray, sliced: np.ndarray) -> Any:
     """The element's own prior density along `line`, or None if that is not known."""
     terms = live_terms(problem)
-    places = [(t, k) for t in terms for k, where in enumerate(t.positions) if element in where]
+    places = [
+        (t, k) for t in terms for k, where in enumerate(t.positions) if np.any(where == element)
+    ]
     if not places:
         return None
     term, part = places[0]
