@@ -125,6 +125,9 @@ def run_items(
     # An empty chunk compiles the kernel once, before the threads could each do so.
     results = jax.tree.map(lambda r: np.empty((size, *r.shape[1:]), r.dtype), launch(0, 0))
 
+    if bar is not None and bar.n == 0:
+        bar.unpause()  # compiling is not long work
+
     def work(first: int) -> int:
         count = min(stride, size - first)
         parts = jax.tree.leaves(launch(first, count))
