@@ -244,7 +244,7 @@ def test_a_variance_component_of_zero_is_a_boundary():
     y -= 0.7 * y.mean(1, keepdims=True)
     fit = quietly(jx.em, INTERCEPTS, {"y": y, "x": np.tile(np.arange(10), (18, 1))})
     assert fit.status == jx.Status.BOUNDARY, fit.message
-    assert fit.params["sd_subject"] < 1e-4
+    assert fit.params["sd_subject"] == 0
 
 
 def test_glmm_cbpp():
