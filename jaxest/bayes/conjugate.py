@@ -191,7 +191,8 @@ class Conjugate(Answer):
         return grid if grid and (grid.finding[rows] == Finding.PASSED).all() else None
 
     def moments_of(self, rows: np.ndarray, fn: Callable[[Any], Any]) -> np.ndarray:
-        return (self._grid(rows) or super()).moments_of(rows, fn)
+        grid = self._grid(rows)
+        return grid.moments_of(rows, fn) if grid else super().moments_of(rows, fn)
 
     def atoms(self, rows: np.ndarray, fine: bool = True) -> Atoms:
         if grid := self._grid(rows):

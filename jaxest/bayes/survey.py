@@ -112,6 +112,9 @@ def _walls(
     near = np.where(rung > 0, _at(ladder.distance, last), 0)
     sd = np.linalg.norm(_regular(top), axis=-1) * (top.outcome == Outcome.PEAK)[:, None]
     matters = (_at(ladder.fall, last) < _NEGLIGIBLE) | (near <= 8 * sd[..., None])
+    # A prior's edge can cut a heavy tail that no line through the mode shows.
+    of_prior = np.isfinite(_at(ladder.gain, np.minimum(rung, inside.shape[-1] - 1)))
+    matters |= of_prior & (near <= 300 * sd[..., None])
     row, axis, side = np.nonzero(~inside[..., -1] & matters & ~np.isfinite(box))
     if not len(row):
         return box
@@ -321,5 +324,5 @@ def survey(
     first = lambda flags: np.where(flags.any(1), flags.argmax(1), -1)
     return problems, Survey(
         box, top.point, basis, peaked, *_ranked(found, top, basis), finding,
-        first(endless), first(excluded.any((2, 3))), begun.values,
+        first(endless), first(excluded.any((2, 3))), np.asarray(begun.values),
     )  # fmt: skip

@@ -103,7 +103,7 @@ def _plot_posterior(result: Posterior, *, names: Sequence[str] | None = None) ->
         if prior is not None:
             panel.plot(line, prior, "--", color="0.45", label="prior")
             likelihood = np.exp(loglik - np.nanmax(loglik)) * height.max()
-            panel.plot(line, likelihood, ":", color="C1", linewidth=2, label="likelihood (scaled)")
+            panel.plot(line, likelihood, ":", color="C1", zorder=3, label="likelihood (scaled)")
         panel.plot(line, height, color="C0", label="posterior")
         inside = (low <= line) & (line <= high)
         panel.fill_between(line, height, where=inside, color="C0", alpha=0.15, label="95% interval")
