@@ -69,9 +69,11 @@ def climb(
     if starts.shape[:2] == (1, 1):  # a lone item would compile again
         return Summit(*(x[:, :1] for x in climb(problems, members, starts[:, [0, 0]], box, steps)))
     count, tries, size = starts.shape
-    each = (starts.reshape(-1, size), np.repeat(box, tries, 0))
-    found = problems.map(_climb, np.repeat(members, tries), each, np.int64(steps))
-    point, height, basis, outcome = (x.reshape(count, tries, *x.shape[1:]) for x in found)
+    # Like starts take like numbers of steps, so they share lanes.
+    each = (starts.swapaxes(0, 1).reshape(-1, size), np.tile(box, (tries, 1, 1)))
+    found = problems.map(_climb, np.tile(members, tries), each, np.int64(steps))
+    by_dataset = lambda x: x.reshape(tries, count, *x.shape[1:]).swapaxes(0, 1)
+    point, height, basis, outcome = map(by_dataset, found)
     return Summit(point, np.where(height < np.inf, height, -np.inf), basis, outcome)
 
 

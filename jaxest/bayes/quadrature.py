@@ -281,7 +281,7 @@ def quadrature(
     for _ in range(30):
         queues = {k: np.flatnonzero(active & (level == k)) for k in set(level[active])}
         for now, waiting in queues.items():
-            for rows in slices(waiting, levels[now] ** size * (2 + 2 * elements)):
+            for rows in slices(waiting, levels[now] ** size * (1 + elements)):
                 grid.span[rows] = span[rows]
                 own = members[rows], grid.take(rows), found.take(rows), order[rows]
                 new = _integrate(problems, *own, levels[now], fn)

@@ -118,7 +118,7 @@ def _in_chunks(
     if length != chunks * POINTS:
         points = points[:, np.minimum(np.arange(chunks * POINTS), length - 1)]
     each = points.reshape(-1, POINTS, size)
-    found = tasks(problems, 1, POINTS // 16).map(kernel, np.repeat(members, chunks), each)
+    found = tasks(problems, 1, 2).map(kernel, np.repeat(members, chunks), each)
     return jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[2:])[:, :length], found)
 
 
