@@ -7,6 +7,17 @@ import jax
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 
+from jaxest.bayes.conjugate import conjugate
+from jaxest.bayes.evidence import bayes_factor, empirical_bayes
+from jaxest.bayes.posterior import posterior
+from jaxest.bayes.priors import (
+    Flat,
+    InverseWishart,
+    NormalInverseGamma,
+    NormalInverseWishart,
+    OnVariance,
+)
+from jaxest.bayes.result import Posterior
 from jaxest.core.constraints import (
     Constraint,
     correlation,
@@ -19,16 +30,175 @@ from jaxest.core.constraints import (
     unit_interval,
 )
 from jaxest.core.errors import DataError, EstimationWarning, ModelError
+from jaxest.core.latent import Expectations
+from jaxest.core.latent_domains import Continuous, Count, Finite
 from jaxest.core.model import Model, const, inner, param
+from jaxest.core.sharding import shard
+from jaxest.core.simulate import simulate
 from jaxest.estimate.checks import Checks, check
 from jaxest.estimate.em import em
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.mle import mle
 from jaxest.estimate.solution import Status
-from jaxest._exports.families import *
-from jaxest._exports.wrappers import *
-from jaxest._exports.inference import *
-from jaxest._exports.bayes import *
-from jaxest._exports.mixtures import *
-from jaxest._exports.latent import *
-from jaxest._exports.studies import *
+from jaxest.inference.audit import Audit, audit
+from jaxest.inference.comparison import Comparison, compare
+from jaxest.inference.components import ComponentChoice, choose_k
+from jaxest.inference.contours import Contour, contour
+from jaxest.inference.derived import Derived, derive
+from jaxest.inference.em_rate import EMRate, em_rate
+from jaxest.inference.hypotheses import HypothesisTest, lr_test, score_test, wald_test
+from jaxest.inference.latent_mean import latent_mean
+from jaxest.inference.prediction import Prediction, predict
+from jaxest.inference.profiles import Profile, profile
+from jaxest.inference.replicates import Bootstrap
+from jaxest.inference.resampling import bootstrap
+from jaxest.inference.sandwich import robust
+from jaxest.inference.sensitivity import Stability, stability
+from jaxest.models.censored import Censored
+from jaxest.models.censored_data import interval_censored, left_censored, right_censored
+from jaxest.models.families import (
+    GEV,
+    Bernoulli,
+    Beta,
+    BetaBinomial,
+    Binomial,
+    Categorical,
+    Cauchy,
+    Dirichlet,
+    Exponential,
+    Gamma,
+    Gumbel,
+    InverseGamma,
+    Logistic,
+    LogNormal,
+    MultivariateNormal,
+    NegativeBinomial,
+    Normal,
+    Poisson,
+    StudentT,
+    Uniform,
+    Weibull,
+)
+from jaxest.models.hmm import HMM
+from jaxest.models.hmm_sequences import Sequences
+from jaxest.models.mixture import Mixture
+from jaxest.models.regression import Regression
+from jaxest.models.regression_links import Link
+from jaxest.models.truncated import Truncated
+from jaxest.models.zero_inflated import ZeroInflated
+from jaxest.numerics import special
+from jaxest.plots import plot
+from jaxest.studies.calibrate import Calibration, calibrate
+from jaxest.studies.checkpoint import CheckpointError
+from jaxest.studies.estimators import Estimate, Estimator
+from jaxest.studies.result import Study
+from jaxest.studies.study import load_study, study
+
+__all__ = [
+    "GEV",
+    "HMM",
+    "Audit",
+    "Bernoulli",
+    "Beta",
+    "BetaBinomial",
+    "Binomial",
+    "Bootstrap",
+    "Calibration",
+    "Categorical",
+    "Cauchy",
+    "Censored",
+    "CheckpointError",
+    "Checks",
+    "Comparison",
+    "ComponentChoice",
+    "Constraint",
+    "Continuous",
+    "Contour",
+    "Count",
+    "DataError",
+    "Derived",
+    "Dirichlet",
+    "EMRate",
+    "Estimate",
+    "EstimationWarning",
+    "Estimator",
+    "Expectations",
+    "Exponential",
+    "Finite",
+    "Fit",
+    "Flat",
+    "Gamma",
+    "Gumbel",
+    "HypothesisTest",
+    "InverseGamma",
+    "InverseWishart",
+    "Link",
+    "LogNormal",
+    "Logistic",
+    "Mixture",
+    "Model",
+    "ModelError",
+    "MultivariateNormal",
+    "NegativeBinomial",
+    "Normal",
+    "NormalInverseGamma",
+    "NormalInverseWishart",
+    "OnVariance",
+    "Poisson",
+    "Posterior",
+    "Prediction",
+    "Profile",
+    "Regression",
+    "Sequences",
+    "Stability",
+    "Status",
+    "StudentT",
+    "Study",
+    "Truncated",
+    "Uniform",
+    "Weibull",
+    "ZeroInflated",
+    "audit",
+    "bayes_factor",
+    "bootstrap",
+    "calibrate",
+    "check",
+    "choose_k",
+    "compare",
+    "conjugate",
+    "const",
+    "contour",
+    "correlation",
+    "derive",
+    "em",
+    "em_rate",
+    "empirical_bayes",
+    "inner",
+    "interval",
+    "interval_censored",
+    "latent_mean",
+    "left_censored",
+    "load_study",
+    "lr_test",
+    "mle",
+    "ordered",
+    "param",
+    "plot",
+    "positive",
+    "positive_definite",
+    "posterior",
+    "predict",
+    "profile",
+    "real",
+    "right_censored",
+    "robust",
+    "score_test",
+    "shard",
+    "simplex",
+    "simulate",
+    "special",
+    "stability",
+    "study",
+    "unit_interval",
+    "wald_test",
+]

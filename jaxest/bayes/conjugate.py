@@ -19,7 +19,7 @@ from jaxest.core.keys import key_for
 from jaxest.core.layout import Params
 from jaxest.core.problem import Problem, weighted_sum
 from jaxest.runtime.batch import Batch
-from jaxest.runtime.lanes import call
+from jaxest.runtime.kernels import call
 
 Rule = Callable[[Any, Any, Callable[..., Any]], tuple[Any, Any]]
 _DRAWS = 1 << 16

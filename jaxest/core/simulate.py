@@ -16,7 +16,7 @@ from jaxest.core.errors import DataError, ModelError, check_count, listing
 from jaxest.core.keys import key_data, key_for
 from jaxest.core.layout import fields_of
 from jaxest.core.model import Model
-from jaxest.runtime.lanes import call
+from jaxest.runtime.kernels import call
 from jaxest.runtime.tracing import is_array, is_tracer
 
 

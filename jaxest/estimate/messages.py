@@ -16,7 +16,7 @@ from jaxest.core.links import link
 from jaxest.core.problem import Problem
 from jaxest.estimate.solution import DENSE_LIMIT, Mark, Reason, Solution
 from jaxest.estimate.walls import nearest_wall
-from jaxest.runtime.lanes import call
+from jaxest.runtime.kernels import call
 
 _NO_ERRORS = " There are no standard errors."
 _FIXED_TEXT = {

@@ -17,7 +17,7 @@ from jaxest.inference.audit_findings import Finding, owners
 from jaxest.inference.audit_sampler import likelihood_method
 from jaxest.inference.guards import has_estimate
 from jaxest.inference.rows import scores
-from jaxest.runtime.lanes import call
+from jaxest.runtime.kernels import call
 from jaxest.solvers.derivatives import Local
 from jaxest.solvers.linalg import scatter
 

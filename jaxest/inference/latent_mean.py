@@ -18,7 +18,7 @@ from jaxest.estimate.fit import Fit
 from jaxest.inference.guards import require_estimate
 from jaxest.inference.rows import host_weights, row_count
 from jaxest.inference.traced import Traced
-from jaxest.runtime.lanes import call
+from jaxest.runtime.kernels import call
 
 
 def latent_mean(fit: Fit, fn: Callable[[Array], Array] | None = None, *, data: Any = None) -> Any:

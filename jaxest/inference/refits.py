@@ -15,7 +15,7 @@ from jaxest.estimate.fit import Fit
 from jaxest.estimate.pipeline import Run
 from jaxest.estimate.solution import Reason, Settings, Solution, default_tolerance
 from jaxest.runtime.batch import Batch
-from jaxest.runtime.lanes import Kernel
+from jaxest.runtime.kernels import Kernel
 
 Change = Callable[[Problem, Any, Any], Problem]
 

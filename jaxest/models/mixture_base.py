@@ -10,7 +10,7 @@ from jaxest.core.layout import params_of
 from jaxest.core.model import Model, inner
 from jaxest.core.problem import Problem
 from jaxest.models.mixture_components import Components, Stack
-from jaxest.runtime.lanes import call
+from jaxest.runtime.kernels import call
 from jaxest.runtime.tracing import tracing
 
 _RESTARTS = 10

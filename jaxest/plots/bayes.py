@@ -15,7 +15,7 @@ from jaxest.bayes.result import Posterior
 from jaxest.core.model import Model
 from jaxest.core.problem import Problem
 from jaxest.plots.figure import MOST_PANELS, new_figure, plain, plot
-from jaxest.runtime.lanes import call
+from jaxest.runtime.kernels import call
 
 _SCORES = np.linspace(-3.3, 3.3, 221)
 _BLUR = {"conjugate": 0.1, "quadrature": 2.0}  # in steps of the scores; draws need more

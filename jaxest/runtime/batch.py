@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxest.runtime.lanes import Kernel, progress_bar, run_items
+from jaxest.runtime.kernels import Kernel
+from jaxest.runtime.lanes import progress_bar, run_items
 from jaxest.runtime.tracing import namespace, tracing
 
 T = TypeVar("T")
