@@ -57,7 +57,7 @@ def draw(model: Any, key: Array, n: int | None = None, design: Any = None) -> An
             f"{type(model).__name__} cannot be simulated. Define sample(key, row=None), "
             "or sample_data(key, design) if its rows are dependent."
         )
-    if design is None:
+    if design is None and n is not None:
         return _without_design(model, jax.random.split(key, n))
     leaves, structure = jax.tree.flatten(design)
     lengths = {len(x) for x in leaves if np.ndim(x)} | ({n} if n else set())

@@ -118,8 +118,10 @@ def _with_boundary(test: HypothesisTest, small: Fit, large: Fit) -> HypothesisTe
     extra = {*large.layout.slots} & {*layout.slots}
     more = labelled and (
         not small.problems.groups[0].form.has_labels
-        or (large.layout.size > layout.size
-        and any(large.layout.slots[n].shape[:1] != layout.slots[n].shape[:1] for n in extra))
+        or (
+            large.layout.size > layout.size
+            and any(large.layout.slots[n].shape[:1] != layout.slots[n].shape[:1] for n in extra)
+        )
     )
     ridged = any((fit.solution.marks == Mark.FLAT).any() for fit in (small, large))
     if more or ridged or len(freed) > 1 or (freed and labelled):
@@ -236,7 +238,7 @@ def score_test(fit: Fit, names: Any = None) -> HypothesisTest:
         )
     held = [layout.names[k] for k in np.flatnonzero(layout.held & ~freed)]
     directions = Layout(first_model(fit), None, held).directions
-    local = fit.map(_expansion(tuple(directions.any(1))), directions)
+    local = fit.map(_expansion(tuple(np.ravel(directions.any(1)))), directions)
     with np.errstate(all="ignore"):
         scale = np.sqrt(np.diagonal(local.curvature, 0, -1, -2))
         unit = local.curvature / scale[..., None] / scale[..., None, :]

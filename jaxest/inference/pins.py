@@ -48,10 +48,10 @@ class Point(NamedTuple):
     height: np.ndarray
     force: np.ndarray  # minus the slope
     bend: np.ndarray  # minus the second derivative
-    free: np.ndarray
+    free: Any
     tangent: np.ndarray  # how `free` moves with x
-    reason: np.ndarray
-    objective: np.ndarray  # with the spring
+    reason: Any
+    objective: Any  # with the spring
 
     @property
     def trusted(self) -> np.ndarray:
@@ -94,7 +94,7 @@ def clear_of_limits(fit: Fit) -> Fit:
     ]
     reach = np.where(np.array(both)[layout.owners[1]] & layout.logarithmic, _LOGIT_REACH, np.inf)
     if (np.abs(solution.free) > reach).any():
-        free = np.clip(solution.free, -reach, reach)
+        free: Any = np.clip(solution.free, -reach, reach)
         values = fit.map(_values, None, free)
         fit = dataclasses.replace(fit, solution=solution._replace(free=free, values=values))
     return fit

@@ -68,14 +68,15 @@ def _expanded(problem: Problem, rows: np.ndarray, length: int) -> Problem:
 def _unread(fit: Fit) -> dict[int, Any]:
     """`sample` may read what the likelihood does not. What cannot be had is NaN, never zero."""
     problem, source = fit.problems.groups[0], fit.source
-    form, given = problem.form, {}
+    form = problem.form
+    given: dict[int, Any] = {}
     if source is not None:
         data, member = source.data, source.member
         if member is not None and isinstance(data, list):
             data, member = data[member], None
         leaves, structure, _ = read(data)
         given = dict(enumerate(leaves)) if structure == form.structure else {}
-    unread = {}
+    unread: dict[int, Any] = {}
     for k, leaf in enumerate(form.leaves):
         if k in form.used or not isinstance(leaf, Column):
             continue

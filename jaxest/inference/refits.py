@@ -100,7 +100,7 @@ def first_model(fit: Fit) -> Any:
     return (fit[0] if fit.batched else fit).model
 
 
-def warm(fit: Fit, origins: np.ndarray, free: np.ndarray | None = None) -> Solution:
+def warm(fit: Fit, origins: np.ndarray, free: Any = None) -> Solution:
     """Starts for refits of these datasets: at `free`, or else at their estimates."""
     start = take(stacked(fit, fit.solution._replace(basis=None, factor=None)), origins)
     free = start.free if free is None else free.astype(start.free.dtype)

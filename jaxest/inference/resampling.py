@@ -91,7 +91,8 @@ def bootstrap(
         status[number] = refits.status
     scheme = "rows" if clusters is None else "clusters"
     plan = Plan("draws from the fitted model" if parametric else f"resampled {scheme}", units)
-    result = Bootstrap.of(fit, plan, *unstacked(fit, (values, status)), quantity)
+    values, status = unstacked(fit, (values, status))
+    result = Bootstrap.of(fit, plan, values, status, quantity)
     if text := result.trouble():
         caution(text)
     return result

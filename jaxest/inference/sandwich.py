@@ -79,7 +79,8 @@ def _by_rows(problem: Problem, solution: Solution, squared: Array) -> tuple[Arra
         counts = jnp.where(squared, weights > 0, weights)
         return found.T * jnp.where(squared, weights**2, weights) @ found, counts.sum()
 
-    return information_factor(problem, solution), *problem.total(sums)
+    spread, units = problem.total(sums)
+    return information_factor(problem, solution), spread, units
 
 
 @functools.cache

@@ -86,7 +86,8 @@ class Request:
 
 
 def _is_float(atom: Any) -> bool:
-    return isinstance(atom, Literal) and atom.aval.shape == () and atom.aval.dtype.kind == "f"
+    aval: Any = atom.aval
+    return isinstance(atom, Literal) and aval.shape == () and aval.dtype.kind == "f"
 
 
 def _fingerprint(jaxpr: Any, lifted: bool = False) -> tuple:
