@@ -3,7 +3,6 @@
 import time
 import warnings
 
-import numpy as np
 import pandas as pd
 import psutil
 from engine import Lifetime, lifetimes
@@ -48,7 +47,10 @@ def verbs(data, batched):
     yield "predict", lambda: jx.predict(fit, {"time": [1.0], "event": [1.0]}).se
     yield "stability", lambda: jx.stability(fit).stable
     yield "posterior", lambda: jx.posterior(model, data, prior, **options).mean
-    yield "em, two normals, default restarts", lambda: jx.em(mixture, mixed, progress=False, **options).se
+    yield (
+        "em, two normals, default restarts",
+        lambda: jx.em(mixture, mixed, progress=False, **options).se,
+    )
     if not batched:
         yield "simulate", lambda: jx.simulate(fit.model, 0, len(mixed))
         yield "bootstrap, 1,000 replicates", lambda: jx.bootstrap(fit, 0, 1000).conf_int()
@@ -59,7 +61,9 @@ def main():
     warnings.simplefilter("ignore", jx.EstimationWarning)
     single = {name: times(call) for name, call in verbs(lifetimes(737), False)}
     batch = {name: times(call) for name, call in verbs(lifetimes(300, 91), True)}
-    print("| Verb | One dataset: first call | warm | Batch: first call | warm |\n|---|---|---|---|---|")
+    print(
+        "| Verb | One dataset: first call | warm | Batch: first call | warm |\n|---|---|---|---|---|"
+    )
     for name, cells in single.items():
         print("| " + " | ".join([name, *cells, *batch.get(name, ("", ""))]) + " |")
     sizes = []

@@ -40,7 +40,9 @@ class Rates(jx.Model):
     accepts_missing = True
 
     def log_likelihood(self, data):
-        of_x = jnp.where(jnp.isnan(data["x"]), 0, poisson.logpmf(jnp.nan_to_num(data["x"]), self.tau))
+        of_x = jnp.where(
+            jnp.isnan(data["x"]), 0, poisson.logpmf(jnp.nan_to_num(data["x"]), self.tau)
+        )
         return jnp.sum(of_x + poisson.logpmf(data["y"], self.beta * self.tau))
 
     def e_step(self, data):

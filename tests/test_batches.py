@@ -28,7 +28,9 @@ def test_a_batch_equals_its_members_whatever_the_chunks(monkeypatch):
     for index in (0, 33, -1):
         assert_same_fit(fits[index], jx.mle(START, member(index)))
     monkeypatch.setattr(lanes, "_MAX_CHUNK", 1)
-    np.testing.assert_allclose(jx.mle(START, DATA, batched=True).model.shape, fits.model.shape, 1e-12)
+    np.testing.assert_allclose(
+        jx.mle(START, DATA, batched=True).model.shape, fits.model.shape, 1e-12
+    )
 
 
 def test_ragged_weighted_and_bad_datasets():

@@ -51,11 +51,15 @@ def test_an_empty_category_is_a_boundary(empty):
     fit, p = quietly(jx.mle, Die(), np.arange(4), weights=counts), counts / 100
     assert fit.status == jx.Status.BOUNDARY
     np.testing.assert_allclose(fit.params["probs"], p, 1e-6)
-    np.testing.assert_allclose(fit.se["probs"], np.where(p, np.sqrt(p * (1 - p) / 100), np.nan), 1e-5)
+    np.testing.assert_allclose(
+        fit.se["probs"], np.where(p, np.sqrt(p * (1 - p) / 100), np.nan), 1e-5
+    )
 
 
 def test_part_of_a_simplex_fixed():
-    fit = jx.mle(Die(probs=[0.2, 0.5, 0.2, 0.1]), np.arange(4), weights=[1, 9, 3, 6], fixed=[("probs", 1)])
+    fit = jx.mle(
+        Die(probs=[0.2, 0.5, 0.2, 0.1]), np.arange(4), weights=[1, 9, 3, 6], fixed=[("probs", 1)]
+    )
     np.testing.assert_allclose(fit.params["probs"], [0.05, 0.5, 0.15, 0.3])
 
 
@@ -75,7 +79,9 @@ def test_covariance_matrix_free_and_partly_fixed():
     x = np.random.default_rng(0).normal(size=(60, 2)) @ [[1e4, 0.5], [0, 1]]
     fit, s = jx.mle(Cloud(), x), x.T @ x / 60
     np.testing.assert_allclose(fit.params["cov"], s)
-    np.testing.assert_allclose(fit.se["cov"] ** 2, (s**2 + np.outer(s.diagonal(), s.diagonal())) / 60, 1e-5)
+    np.testing.assert_allclose(
+        fit.se["cov"] ** 2, (s**2 + np.outer(s.diagonal(), s.diagonal())) / 60, 1e-5
+    )
     fit = jx.mle(Cloud(cov=np.eye(2)), x, fixed=["cov[0, 1]"])
     np.testing.assert_allclose(fit.params["cov"], np.diag(s.diagonal()))
 

@@ -74,7 +74,9 @@ class TwoNormals(jx.Model):
 
     def log_prob(self, x):
         first = jnp.log(self.w1) + stats.norm.logpdf(x, self.mu1, self.sigma1)
-        return jnp.logaddexp(first, jnp.log1p(-self.w1) + stats.norm.logpdf(x, self.mu2, self.sigma2))
+        return jnp.logaddexp(
+            first, jnp.log1p(-self.w1) + stats.norm.logpdf(x, self.mu2, self.sigma2)
+        )
 
 
 def test_collapse_on_ties():
@@ -151,7 +153,10 @@ class RandomIntercept(jx.Model):
 
     def log_prob(self, y):
         between = self.sigma2 + len(y) * self.tau2
-        squares = jnp.sum((y - y.mean()) ** 2) / self.sigma2 + len(y) * (y.mean() - self.mu) ** 2 / between
+        squares = (
+            jnp.sum((y - y.mean()) ** 2) / self.sigma2
+            + len(y) * (y.mean() - self.mu) ** 2 / between
+        )
         logs = (len(y) - 1) * jnp.log(self.sigma2) + jnp.log(between) + len(y) * jnp.log(2 * jnp.pi)
         return -(squares + logs) / 2
 

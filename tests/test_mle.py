@@ -91,7 +91,12 @@ def test_an_optax_optimiser_reaches_the_same_fit():
 
 
 def test_a_prior_gives_the_posterior_mode():
-    fit = jx.mle(Gaussian(mean=0, variance=4), X, fixed="variance", prior={"mean": Gaussian(mean=1, variance=0.5)})
+    fit = jx.mle(
+        Gaussian(mean=0, variance=4),
+        X,
+        fixed="variance",
+        prior={"mean": Gaussian(mean=1, variance=0.5)},
+    )
     precision = len(X) / 4 + 2
     np.testing.assert_allclose(fit.params["mean"], (X.sum() / 4 + 2) / precision)
     np.testing.assert_allclose(fit.se["mean"], precision**-0.5)

@@ -71,7 +71,12 @@ def problems():
             table = np.loadtxt(lines[60:])
             y = np.log(table[:, 0]) if name == "Nelson" else table[:, 0]
             for start in (first, second):
-                yield name, Curve(b=start, kind=kind), {"x": table[:, 1:].squeeze(), "y": y}, certified
+                yield (
+                    name,
+                    Curve(b=start, kind=kind),
+                    {"x": table[:, 1:].squeeze(), "y": y},
+                    certified,
+                )
 
 
 @pytest.mark.skipif("NIST_STRD_DIR" not in os.environ, reason="needs NIST's files in NIST_STRD_DIR")
@@ -79,7 +84,9 @@ def test_certified_values_from_both_starts():
     missed = []
     for name, model, data, certified in problems():
         fit = quietly(jx.mle, model, data)
-        if not (fit.status == jx.Status.MAXIMUM and np.allclose(fit.params["b"], certified, 1e-6, 0)):
+        if not (
+            fit.status == jx.Status.MAXIMUM and np.allclose(fit.params["b"], certified, 1e-6, 0)
+        ):
             missed.append(name)
             if fit.status == jx.Status.MAXIMUM:
                 assert jx.check(fit.model, data).is_maximum, name

@@ -25,5 +25,7 @@ def test_a_rewritten_function_has_the_same_value_and_derivatives():
     x = np.column_stack([RNG.normal(0, 30, 50), 10 ** RNG.uniform(-9, 9, 50)])
     assert " log " not in str(jax.make_jaxpr(vector_math.vectorised(fn))(x[0]))
     for derive in (lambda f: f, jax.grad, jax.hessian):
-        found, expected = (jax.jit(jax.vmap(derive(f)))(x) for f in (vector_math.vectorised(fn), fn))
+        found, expected = (
+            jax.jit(jax.vmap(derive(f)))(x) for f in (vector_math.vectorised(fn), fn)
+        )
         np.testing.assert_allclose(found, expected, 1e-10, 1e-12)

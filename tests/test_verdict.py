@@ -31,10 +31,14 @@ def test_separation_agrees_with_linear_programming():
     x[..., 0] = 1
     y = 1.0 * (rng.random(x.shape[:2]) < 1 / (1 + np.exp(-x @ [0.3, 1, -1])))
     fits = quietly(jx.mle, Logistic(beta=np.zeros(3)), {"x": x, "y": y}, batched=True)
-    split = np.concatenate([separated(*pair) for pair in zip(np.split(x, 50), np.split(y, 50), strict=True)])
+    split = np.concatenate(
+        [separated(*pair) for pair in zip(np.split(x, 50), np.split(y, 50), strict=True)]
+    )
     regular = np.where(np.linalg.matrix_rank(x) < 3, jx.Status.NOT_IDENTIFIED, jx.Status.MAXIMUM)
     assert 0.2 < split.mean() < 0.8
-    np.testing.assert_array_equal(fits.status, np.where(split, jx.Status.NO_FINITE_MAXIMUM, regular))
+    np.testing.assert_array_equal(
+        fits.status, np.where(split, jx.Status.NO_FINITE_MAXIMUM, regular)
+    )
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -44,16 +48,23 @@ def test_units_order_and_weights_do_not_matter(seed):
     for unit in (1e-9, 1e9, 10 ** rng.uniform(-12, 12)):
         scaled = jx.mle(START, data | {"time": data["time"] * unit})
         for found, wanted in ((scaled.params, fit.params), (scaled.se, fit.se)):
-            np.testing.assert_allclose([found["shape"], found["scale"] / unit], list(wanted.values()), 2e-6)
+            np.testing.assert_allclose(
+                [found["shape"], found["scale"] / unit], list(wanted.values()), 2e-6
+            )
     rows = lambda index: {name: column[index] for name, column in data.items()}
     assert_same_fit(jx.mle(START, rows(rng.permutation(20))), fit)
     counts = rng.integers(0, 4, 20)
-    weighted, repeated = jx.mle(START, data, weights=counts), jx.mle(START, rows(np.repeat(range(20), counts)))
+    weighted, repeated = (
+        jx.mle(START, data, weights=counts),
+        jx.mle(START, rows(np.repeat(range(20), counts))),
+    )
     assert_same_fit(weighted, repeated)
     np.testing.assert_allclose(weighted.bic, repeated.bic)
 
 
-@pytest.mark.parametrize(("offset", "unit"), [(1e9, 1), (1e9, 1e9), (0, 1e-9), (1, 1e-9), (-1e12, 1e3)])
+@pytest.mark.parametrize(
+    ("offset", "unit"), [(1e9, 1), (1e9, 1e9), (0, 1e-9), (1, 1e-9), (-1e12, 1e3)]
+)
 def test_offsets_do_not_matter(offset, unit):
     x = offset + unit * np.random.default_rng(0).normal(size=30)
     fit = jx.mle(Gaussian(mean=1, variance=1), x)
@@ -117,7 +128,9 @@ def test_both_edges_of_a_support():
     x = rng.uniform(-1, 3, (200, 25)) * 10 ** rng.uniform(-6, 6, (200, 1))
     fits = quietly(jx.mle, Box(), x, batched=True)
     assert (fits.status == jx.Status.BOUNDARY).all(), fits.status_counts()
-    np.testing.assert_allclose([fits.params["low"], fits.params["high"]], [x.min(1), x.max(1)], 1e-6)
+    np.testing.assert_allclose(
+        [fits.params["low"], fits.params["high"]], [x.min(1), x.max(1)], 1e-6
+    )
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -70,8 +70,7 @@ def describe_data(problem: Problem) -> str | None:
         contents = row_contents(problem, found[0], used_inputs(tested.jaxpr))
         return (
             f"The data are outside the support of {type(model).__name__} at {rows_named(found)}: "
-            f"in row {found[0]}, {contents}."
-            + (f" The response must be {needs}." if needs else "")
+            f"in row {found[0]}, {contents}." + (f" The response must be {needs}." if needs else "")
         )
     if found := rows.get("index", []):
         where = f" at {rows_named(found)}: {row_contents(problem, found[0])}" if rowwise else ""

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxest.core.errors import ModelError
 from jaxest.core.latent_domains import Finite, as_domain
 from jaxest.numerics.hazards import with_finite_derivatives
-from jaxest.numerics.quadrature import Rule
+from jaxest.solvers.quadrature import Rule
 
 # `with refinement(level):` gives more nodes to every sum and quadrature traced inside it, however
 # deep in a wrapper. It is part of the key under which `jit` keeps its traces.

@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxest.core.errors import ModelError, check_count
 from jaxest.numerics import quadrature
-from jaxest.numerics.quadrature import LogIntegrand, Rule
+from jaxest.solvers.quadrature import LogIntegrand, Rule
 
 _NODES = {1: 64, 2: 17, 3: 11, 4: 7, 5: 5}  # a side, by dimension
 

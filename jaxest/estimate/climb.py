@@ -76,7 +76,11 @@ def climb(problem: Problem, start: Solution | Array, settings: Settings) -> Solu
         doubtful &= ((ascent.streak < 20) | (ascent.iterations > 60)) & ~second
         dead = (best.sharpest == 0).any() & (best.outcome == Outcome.LEVEL)
         again = pilot | ((doubtful | dead) & (solution.iterations == 0))
-        return jnp.where(again, number + 1, _DONE), jnp.where(pilot & peak, ascent.point, point), best
+        return (
+            jnp.where(again, number + 1, _DONE),
+            jnp.where(pilot & peak, ascent.point, point),
+            best,
+        )
 
     state = (jnp.array(_PILOT if piloted else _FIRST), solution.free, Ascent.before(solution.free))
     return after(problem, solution, lax.while_loop(lambda s: s[0] < _DONE, attempt, state)[2])

@@ -13,7 +13,15 @@ from jaxest.core.keys import key_data
 from jaxest.estimate.fit import Fit, Source
 from jaxest.estimate.messages import impossible_rows
 from jaxest.estimate.pipeline import Run
-from jaxest.estimate.solution import MAX_ITER, Reason, Settings, Solution, Status, all_regular, default_tolerance
+from jaxest.estimate.solution import (
+    MAX_ITER,
+    Reason,
+    Settings,
+    Solution,
+    Status,
+    all_regular,
+    default_tolerance,
+)
 from jaxest.runtime.tracing import tracing
 
 

@@ -64,7 +64,10 @@ def _penalised(
 
     def evaluate(u: Array, basis: Array) -> Local:
         value, slope, bend = (strength * x for x in pull.at(u))
-        parts = [problem.expand(u, basis), Local(-value, -dot(basis.T, slope), dot(basis.T * bend, basis))]
+        parts = [
+            problem.expand(u, basis),
+            Local(-value, -dot(basis.T, slope), dot(basis.T * bend, basis)),
+        ]
         if problem.careful:
             # In reverse mode a NaN in a margin that is not a wall would spread to the walls.
             mode = problem.form.mode
@@ -124,13 +127,17 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
         stops = choose(good, jax.tree.map(push, state.stops, stop), state.stops)
         onward = good | (stage == _FREE) & among(outcome, *range(Outcome.LEVEL, Outcome.RUNAWAY))
         noisy = ~good & (state.count >= 3) & (stage < _HOLD) & (walls.signs == 0).all()
-        following = jnp.where(onward & (stage + 1 < _HOLD), stage + 1, jnp.where(noisy, _HOLD, _END))
+        following = jnp.where(
+            onward & (stage + 1 < _HOLD), stage + 1, jnp.where(noisy, _HOLD, _END)
+        )
 
         # The fading pulls measure each coordinate by its standard error off the plateau.
         spread = jnp.sqrt(jnp.sum(ascent.basis**2, 1))
         spread = jnp.maximum(spread, jnp.nan_to_num(1 / jnp.maximum(own, sharpest), posinf=0))
         if layout.logarithmic.any():
-            point = _off_plateaus(problem, point, good & (stage == _RETURN) & logarithmic & (own < 1e-2))
+            point = _off_plateaus(
+                problem, point, good & (stage == _RETURN) & logarithmic & (own < 1e-2)
+            )
         pull = choose(stage == _RETURN, _Pull(point, jnp.where(logarithmic, 1, spread)), pull)
 
         # What converges does so in proportion to the strength. Starting the next stage there
@@ -147,7 +154,9 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
             point = jnp.where(new & (walls.gaps(problem, away) > 0).all(), away, point)
         point = jnp.where(following == _HOLD, unpulled.free, point)
         count = state.count + good
-        return _State(following, point, pull, walls, unpulled, stops, count, final, reached.iterations)
+        return _State(
+            following, point, pull, walls, unpulled, stops, count, final, reached.iterations
+        )
 
     walls, zero = Walls.none(problem), jnp.zeros(())
     blank = Stop(solution.free, solution.values, solution.basis, walls.signs, zero, zero, zero > 0)
@@ -171,7 +180,9 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
     best, slack = state.unpulled.objective, 30 * size * state.stops.strength[-1]
     held = (state.count >= 3) & (final.objective >= best - 1e-3 - slack)
     held &= state.unpulled.reason != Reason.UNBOUNDED
-    objective = jnp.maximum(final.objective, jnp.where(best < final.objective + 1e-6, best, -jnp.inf))
+    objective = jnp.maximum(
+        final.objective, jnp.where(best < final.objective + 1e-6, best, -jnp.inf)
+    )
     read = moved(problem, solution, final.free, objective, reason, final.basis)
     read = choose(held, read._replace(marks=marks), state.unpulled)
     return read._replace(iterations=state.iterations)

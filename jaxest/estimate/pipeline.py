@@ -12,7 +12,15 @@ from jaxest.estimate.climb import climb, climb_lightly, relabel
 from jaxest.estimate.implicit import attach
 from jaxest.estimate.path import diagnose
 from jaxest.estimate.refine import refined
-from jaxest.estimate.solution import DENSE_LIMIT, LIGHT_SIZE, Reason, Settings, Solution, all_regular, among
+from jaxest.estimate.solution import (
+    DENSE_LIMIT,
+    LIGHT_SIZE,
+    Reason,
+    Settings,
+    Solution,
+    all_regular,
+    among,
+)
 from jaxest.estimate.starts import seek
 from jaxest.runtime.batch import Batch
 from jaxest.runtime.lanes import is_accelerator, local_devices

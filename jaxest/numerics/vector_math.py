@@ -35,7 +35,9 @@ def _log(x: Array, remainder: Any = None) -> Array:
     top = scale * math.log(2) * below + above * series
     if remainder is not None:
         top += jnp.where(x < 2, remainder * below * (2 - x), 0)
-    top = jnp.where((x > 0) & (x < jnp.inf), top, jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan)))
+    top = jnp.where(
+        (x > 0) & (x < jnp.inf), top, jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan))
+    )
     # Ending on a division stops XLA from copying all this into each consumer.
     return top / jnp.where(x > 0, below, 1)
 

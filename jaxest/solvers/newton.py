@@ -72,7 +72,9 @@ class Ascent(NamedTuple):
         """An ascent that has not begun."""
         zeros, eye = jnp.zeros_like(start), jnp.eye(len(start), dtype=start.dtype)
         zero, count = jnp.zeros((), start.dtype), jnp.zeros((), int)
-        return Ascent(start, zero, eye, eye, count, count - 1, start, start, zeros, zeros, zero, count)
+        return Ascent(
+            start, zero, eye, eye, count, count - 1, start, start, zeros, zeros, zero, count
+        )
 
 
 class _Site(NamedTuple):
