@@ -61,9 +61,8 @@ def main():
     warnings.simplefilter("ignore", jx.EstimationWarning)
     single = {name: times(call) for name, call in verbs(lifetimes(737), False)}
     batch = {name: times(call) for name, call in verbs(lifetimes(300, 91), True)}
-    print(
-        "| Verb | One dataset: first call | warm | Batch: first call | warm |\n|---|---|---|---|---|"
-    )
+    print("| Verb | One dataset: first call | warm | Batch: first call | warm |")
+    print("|---|---|---|---|---|")
     for name, cells in single.items():
         print("| " + " | ".join([name, *cells, *batch.get(name, ("", ""))]) + " |")
     sizes = []

@@ -30,9 +30,8 @@ fit = jx.mle(Lifetime(), remission)
 print(fit.summary())
 median = lambda model: model.scale * jnp.log(2) ** (1 / model.shape)
 lower, upper = jx.profile(fit, median).conf_int()
-print(
-    f"\nMedian remission {median(fit.model):.1f} weeks, 95% profile interval {lower:.1f} to {upper:.1f}.\n"
-)
+print(f"\nMedian remission: {median(fit.model):.1f} weeks", end=", ")
+print(f"with a 95% profile interval of {lower:.1f} to {upper:.1f}.\n")
 
 # Days with 0 to 9 death notices of women over 80 in The Times, 1910-1912 (Hasselblad 1969).
 days = [162, 267, 271, 185, 111, 61, 27, 8, 3, 1]

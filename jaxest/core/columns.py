@@ -49,9 +49,7 @@ def as_arrays(data: Any) -> Any:
 
 def column_names(structure: Any) -> list[str]:
     """How to refer to each leaf in a message."""
-    paths = jax.tree.flatten_with_path(jax.tree.unflatten(structure, range(structure.num_leaves)))[
-        0
-    ]
+    paths = jax.tree.leaves_with_path(jax.tree.unflatten(structure, range(structure.num_leaves)))
     keys = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
     return [f"column {key!r}" if key else "the data" for key in keys]
 
@@ -79,7 +77,9 @@ def as_column(values: Any) -> Any:
     if is_tracer(values):
         return values
     if np.ma.isMaskedArray(values) and values.dtype.kind in "biuf":
-        return values.astype(float).filled(np.nan) if np.ma.is_masked(values) else values.data
+        return (
+            np.ma.filled(values.astype(float), np.nan) if np.ma.is_masked(values) else values.data
+        )
     if not is_array(values):
         if nw.dependencies.is_into_series(values):
             return _from_series(nw.from_native(values, series_only=True))
@@ -108,7 +108,7 @@ def _from_objects(array: np.ndarray) -> Any:
     items = array.ravel()
     if len(items) and np.ndim(items[0]) and array.ndim == 1:  # a column of lists
         return as_column(list(items))
-    values = np.empty(len(items))
+    values: Any = np.empty(len(items))
     for position, item in enumerate(items):
         if isinstance(item, (numbers.Number, np.bool_)):
             values[position] = item

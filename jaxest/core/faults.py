@@ -53,8 +53,8 @@ def describe_data(problem: Problem) -> str | None:
     }
     if rows.get("missing"):
         for name, column in zip(_names(problem), problem.columns, strict=True):
-            absent = np.atleast_1d(is_missing(np.asarray(on_host(column))))
-            absent = absent.reshape(len(absent), -1).any(1)
+            cells = np.atleast_1d(is_missing(on_host(column)))
+            absent = cells.reshape(len(cells), -1).any(1)
             found = np.flatnonzero(absent & (weights > 0) if rowwise else absent).tolist()
             if found:
                 drop = 'Pass missing="drop" to leave such rows out, or set' if rowwise else "Set"

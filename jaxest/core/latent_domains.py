@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxest.core.errors import ModelError, check_count
-from jaxest.numerics import quadrature
+from jaxest.solvers import quadrature
 from jaxest.solvers.quadrature import LogIntegrand, Rule
 
 _NODES = {1: 64, 2: 17, 3: 11, 4: 7, 5: 5}  # a side, by dimension

@@ -94,7 +94,7 @@ class Structure:
 
 
 class Layout:
-    """Where each parameter sits in two flat vectors: the natural values and the free coordinates."""
+    """Where each parameter sits in two flat vectors: natural values and free coordinates."""
 
     def __init__(
         self, model: Any, shapes: Mapping[str, tuple[int, ...]] | None = None, fixed: Iterable = ()

@@ -119,7 +119,7 @@ class _Tied(Slot):
         moves = slot.directions()
         free = ~moves[held.ravel()].any(0)
         self.moves = moves[:, free]
-        self.held = ~self.moves.any(1).reshape(self.shape)
+        self.held = ~np.reshape(self.moves.any(1), self.shape)
         self.independent = slot.independent & ~self.held
         self.logarithmic = np.zeros(free.sum(), bool)
 

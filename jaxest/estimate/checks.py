@@ -88,7 +88,7 @@ def _derivatives(problem: Problem, values: Array, _: None) -> tuple[Array, ...]:
         local = along(point, basis)
         return (point, basis, local), (norm(step), norm(local.curvature - jnp.eye(len(step))))
 
-    _, (distance, drift) = jax.lax.scan(whiten, (values, directions, local), jnp.array([0.0, 1.0]))
+    distance, drift = jax.lax.scan(whiten, (values, directions, local), jnp.array([0.0, 1.0]))[1]
     peak = (distance[1] < _NEAR) & (drift[1] < 0.1) & jnp.isfinite(local.value)
     return local.gradient, -local.curvature, peak, problem.data_are_valid(layout.unravel(values))
 

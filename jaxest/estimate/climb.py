@@ -55,8 +55,8 @@ def climb(problem: Problem, start: Solution | Array, settings: Settings) -> Solu
         pilot, second = number == _PILOT, number >= _SECOND
         stride = jnp.where(pilot, _PILOT_STRIDE, 1) if piloted else None
         spent = jnp.where(second, best.iterations, 0)
-        # A coordinate that never had any curvature may sit where a cubic term rules, as in a * b * c
-        # at zero. The later attempts nudge it one way and then the other.
+        # A coordinate that never had any curvature may sit where a cubic term rules, as in
+        # a * b * c at zero. The later attempts nudge it one way and then the other.
         nudge = scatter(len(point), 0) * jnp.where(number == _THIRD, -0.1, 0.1)
         ascent = ascend(
             lambda u, basis: problem.expand(u, basis, stride=stride),

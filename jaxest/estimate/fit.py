@@ -59,8 +59,9 @@ class Fit(Result):
     def model(self) -> Any:
         """The fitted model. On a boundary it stops just short, so that it can be evaluated."""
         size = len(self) if self.batched else None
+        constant = lambda k: lambda problem: problem.constants[k]
         constants = [
-            self.problems.collect(lambda problem, k=k: problem.constants[k], rank, size)
+            self.problems.collect(constant(k), rank, size)
             for k, rank in enumerate(self.layout.constant_ranks)
         ]
         model = self.layout.build(self.layout.unravel(self.solution.values), constants)

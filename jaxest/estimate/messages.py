@@ -166,8 +166,8 @@ def _unbounded(problem: Problem, solution: Solution) -> str:
         others = np.flatnonzero(~involved & ~layout.held).tolist()
         where = f", where {row_contents(problem, int(row))}" if problem.form.rowwise else ""
         return (
-            f"The likelihood is unbounded as it nears {_setting(problem, solution, edge)}, the edge "
-            f"of the support at row {row}{where}: the density there is infinite"
+            f"The likelihood is unbounded as it nears {_setting(problem, solution, edge)}, the "
+            f"edge of the support at row {row}{where}: the density there is infinite"
             + (f" with {_setting(problem, solution, others)}" if others else "")
             + f". Fix {layout.names[edge[0]]}, or use another estimator, such as maximum product "
             "of spacings."
@@ -189,7 +189,7 @@ def _runs_off(problem: Problem, solution: Solution) -> str:
     if solution.reason != Reason.RUNS_OFF:
         return ""
     signs = {Mark.RISES: "+inf", Mark.FALLS: "-inf"}
-    ways = [f"{problem.layout.names[k]} -> {signs[Mark(solution.marks[k])]}" for k in running]
+    ways = [f"{problem.layout.names[k]} -> {signs[Mark(int(solution.marks[k]))]}" for k in running]
     return (
         f"There is no finite maximum: the log-likelihood rises towards {solution.loglik:.8g} as "
         f"{listing(ways) or 'parameters run off'}{' together' * (len(ways) > 1)}. In a regression "
@@ -208,7 +208,8 @@ def _limits(problem: Problem, solution: Solution) -> str:
     ]
     return (
         f"The likelihood is highest on the boundary, at {listing(where)}: the simpler model at "
-        "that limit fits as well. No Wald error applies there; jx.profile gives a one-sided interval."
+        "that limit fits as well. No Wald error applies there; "
+        "jx.profile gives a one-sided interval."
     )
 
 
@@ -253,7 +254,7 @@ def _ridge(problem: Problem, solution: Solution) -> str:
             else "in several directions"
         )
     return (
-        f"{listing(names, 12)} {'are' if len(flat) > 1 else 'is'} not identified: the likelihood is "
-        f"flat {how}, so other values fit as well and there is no standard error. Fix a parameter, "
-        "remove a redundant one, or add a prior."
+        f"{listing(names, 12)} {'are' if len(flat) > 1 else 'is'} not identified: the likelihood "
+        f"is flat {how}, so other values fit as well and there is no standard error. "
+        "Fix a parameter, remove a redundant one, or add a prior."
     )

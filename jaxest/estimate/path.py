@@ -50,7 +50,7 @@ class _State(NamedTuple):
     walls: Walls
     unpulled: Solution  # the answer if the path fails
     stops: Stop  # the last three, newest last
-    count: Array
+    recorded: Array
     final: Stop
     iterations: Array
 
@@ -111,7 +111,7 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
         point, outcome, strength = ascent.point, ascent.outcome, jnp.asarray(_STRENGTHS)[stage]
         reached = after(problem, solution._replace(iterations=state.iterations), ascent)
         better = (reached.objective > state.unpulled.objective) & (outcome > Outcome.LEVEL)
-        keep = (stage == _FREE) | better & (state.count < 3) | (outcome == Outcome.RUNAWAY)
+        keep = (stage == _FREE) | better & (state.recorded < 3) | (outcome == Outcome.RUNAWAY)
         unpulled = choose(keep, reached, state.unpulled)
         between_kinks = (outcome == Outcome.KINKED) & (unpulled.reason == Reason.LEVEL)
         unpulled = unpulled._replace(reason=choose(between_kinks, reached.reason, unpulled.reason))
@@ -126,7 +126,7 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
         push = lambda old, new: jnp.concatenate([old[1:], new[None]])
         stops = choose(good, jax.tree.map(push, state.stops, stop), state.stops)
         onward = good | (stage == _FREE) & among(outcome, *range(Outcome.LEVEL, Outcome.RUNAWAY))
-        noisy = ~good & (state.count >= 3) & (stage < _HOLD) & (walls.signs == 0).all()
+        noisy = ~good & (state.recorded >= 3) & (stage < _HOLD) & (walls.signs == 0).all()
         following = jnp.where(
             onward & (stage + 1 < _HOLD), stage + 1, jnp.where(noisy, _HOLD, _END)
         )
@@ -153,7 +153,7 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
             away = point - 1024 * (ascent.refused - point)
             point = jnp.where(new & (walls.gaps(problem, away) > 0).all(), away, point)
         point = jnp.where(following == _HOLD, unpulled.free, point)
-        count = state.count + good
+        count = state.recorded + good
         return _State(
             following, point, pull, walls, unpulled, stops, count, final, reached.iterations
         )
@@ -178,7 +178,7 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
 
     # The path must end as high as the free climb did, or it has slid to some other peak.
     best, slack = state.unpulled.objective, 30 * size * state.stops.strength[-1]
-    held = (state.count >= 3) & (final.objective >= best - 1e-3 - slack)
+    held = (state.recorded >= 3) & (final.objective >= best - 1e-3 - slack)
     held &= state.unpulled.reason != Reason.UNBOUNDED
     objective = jnp.maximum(
         final.objective, jnp.where(best < final.objective + 1e-6, best, -jnp.inf)

@@ -63,7 +63,8 @@ class Restarts(Result):
 
     def _page(self) -> Page:
         places = np.indices(self.loglik.shape).reshape(self.loglik.ndim, -1)
-        table = dict(zip(("dataset", "restart")[-len(places) :], places, strict=True))
+        labels = ("dataset", "restart")[-len(places) :]
+        table: dict[str, Any] = dict(zip(labels, places, strict=True))
         table |= {
             "loglik": np.ravel(self.loglik),
             "status": [Status(s).name for s in np.ravel(self.status)],

@@ -1,5 +1,7 @@
 """Where a fit begins: given values, the model's own start, restarts, and a way out of NaN."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,6 +27,7 @@ def _typical_rows(problem: Problem) -> object:
     # One row from each stratum. An irregular offset keeps clear of patterns in the row order.
     offsets = 0.5 if count >= problem.rows else (np.arange(count) * 0.6180339887 + 0.5) % 1
     targets = (np.arange(count) + offsets) / count
+    rows: Any
     if problem.weights is None:
         rows = (targets * (problem.rows if problem.length is None else problem.length)).astype(int)
     else:
@@ -38,7 +41,7 @@ def _filled(problem: Problem, key: Array) -> Array:
     layout = problem.layout
     given = layout.unravel(problem.values)
     params = given | {n: problem.params(jnp.zeros(layout.free_size))[n] for n in layout.unset}
-    model = problem.model(given | dict.fromkeys(layout.unset))
+    model = layout.build(given | dict.fromkeys(layout.unset), problem.constants)
     if model.defines("start"):
         proposed = started(model, _typical_rows(problem), key)
         for name in [n for n in proposed if n in layout.unset or model.revises_start]:

@@ -76,12 +76,11 @@ def nearest_wall(problem: Problem, free: Array) -> tuple[Array, Array]:
     """The row of a margin that has all but closed, and which elements move it (maybe none)."""
     layout = problem.layout
     values = layout.ravel(problem.params(free))
-    mode = "reverse" if problem.form.mode == "reverse" else "forward"
 
     def closeness(columns: tuple[Array, ...]) -> tuple[Array, Array]:
         gaps = lambda u: _margins(problem, u, columns)
         sizes = jnp.diag(jnp.where(layout.logarithmic, 1, jnp.abs(free) + 1e-3))
-        slopes = jnp.nan_to_num(slopes_along(gaps, free, sizes, mode))
+        slopes = jnp.nan_to_num(slopes_along(gaps, free, sizes, problem.form.mode))
         distance = jnp.nan_to_num(jnp.abs(gaps(free)) / jnp.abs(slopes).sum(1), nan=jnp.inf)
         return distance.min(), slopes[distance.argmin()] != 0
 

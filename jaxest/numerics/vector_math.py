@@ -29,8 +29,9 @@ def _log(x: Array, remainder: Any = None) -> Array:
     scale = lax.bitcast_convert_type(exponent + magic, jnp.float64) - _MAGIC
     # log m = 2 artanh(s) with s = (m - 1) / (m + 1), and |s| < 0.172.
     above, below = mantissa - 1, mantissa + 1
-    square, series = (above / below) ** 2, 0.0
-    for k in range(9, -1, -1):
+    square = (above / below) ** 2
+    series = 2 / 19 * square + 2 / 17
+    for k in range(7, -1, -1):
         series = series * square + 2 / (2 * k + 1)
     top = scale * math.log(2) * below + above * series
     if remainder is not None:

@@ -48,7 +48,8 @@ def _parcelled(kernel: Kernel) -> Kernel:
     @functools.wraps(kernel)
     def parcelled(*args: Any) -> _Parcel:
         leaves, structure = jax.tree.flatten(kernel(*args))
-        small, large, places, end = [jnp.zeros(0)], [], [], 0
+        small, large, end = [jnp.zeros(0)], [], 0
+        places: list[tuple] = []
         for leaf in map(jnp.asarray, leaves):
             if leaf.size <= _PARCEL_SIZE and small[0].dtype == np.float64:
                 small.append(leaf.ravel().astype(float))

@@ -47,6 +47,6 @@ def descend(
         return count + 1, idle, point + update, state, best
 
     running = lambda carry: (carry[0] < max_iter) & (carry[1] < patience)
-    carry = (0, 0, start, optimizer.init(start), (jnp.array(jnp.inf, start.dtype), start))
-    count, *_, (_, best) = lax.while_loop(running, advance, carry)
-    return best, count
+    carry: tuple = (0, 0, start, optimizer.init(start), (jnp.array(jnp.inf, start.dtype), start))
+    carry = lax.while_loop(running, advance, carry)
+    return carry[-1][1], carry[0]

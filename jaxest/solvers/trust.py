@@ -23,7 +23,7 @@ class Step(NamedTuple):
 
 
 class _Search(NamedTuple):
-    count: Array
+    tries: Array
     shift: Array
     low: Array
     high: Array
@@ -48,13 +48,13 @@ def trust_step(local: Local, shape: Array, inverse_shape: Array, negligible: Arr
     metric = dot(shape.T, shape)
 
     def refine(search: _Search) -> _Search:
-        count, shift, low, high, weakest, best = search
+        tries, shift, low, high, weakest, best = search
         root, inverse = cholesky_pair(curvature + shift * metric)
         definite = jnp.isfinite(inverse).all()
         z = dot(inverse, dot(inverse.T, gradient))
         length = norm(dot(shape, z))
         inside = length <= 1
-        pure = definite & inside & (count == 0)
+        pure = definite & inside & (tries == 0)
 
         turned = dot(inverse, dot(inverse.T, dot(metric, weakest)))
         turned = turned / norm(dot(shape, turned))
@@ -77,8 +77,8 @@ def trust_step(local: Local, shape: Array, inverse_shape: Array, negligible: Arr
         secant = shift + (length / norm(dot(inverse.T, dot(metric, z)))) ** 2 * (length - 1)
         middle = jnp.maximum(jnp.sqrt(low) * jnp.sqrt(high), 1e-4 * high)
         shift = jnp.where((low < secant) & (secant < high), secant, middle)
-        count = jnp.where(done, _MAX_FACTORISATIONS, count + 1)
-        return _Search(count, shift, low, high, weakest, best)
+        tries = jnp.where(done, _MAX_FACTORISATIONS, tries + 1)
+        return _Search(tries, shift, low, high, weakest, best)
 
     zero = jnp.zeros((), gradient.dtype)
     high = (
@@ -90,4 +90,4 @@ def trust_step(local: Local, shape: Array, inverse_shape: Array, negligible: Arr
     stay = Step(jnp.zeros_like(gradient), zero, jnp.zeros((), bool), eye, eye)
     weakest = dot(inverse_shape, scatter(size, 0))
     search = _Search(jnp.zeros((), int), zero, zero, high, weakest, stay)
-    return lax.while_loop(lambda s: s.count < _MAX_FACTORISATIONS, refine, search).best
+    return lax.while_loop(lambda s: s.tries < _MAX_FACTORISATIONS, refine, search).best
