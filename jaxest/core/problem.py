@@ -16,7 +16,7 @@ from jaxest.core.layout import Layout, Params
 from jaxest.numerics.hazards import indexes_fit, with_finite_derivatives
 from jaxest.numerics.vector_math import vectorised
 from jaxest.runtime.lanes import Load
-from jaxest.solvers.derivatives import Local, expand
+from jaxest.solvers.derivatives import Local, differentiate, projected
 
 _BLOCK_WORK = 1 << 17  # numbers in a block of rows, so that its intermediates stay in cache
 _LANE_ROWS = 4096  # rows in a group of lanes, which is enough to hide the cost of each operation
@@ -62,7 +62,10 @@ class Problem:
     @property
     def block(self) -> int:
         """The number of rows that are evaluated together."""
-        most = min(max(_BLOCK_WORK // self.form.row_work, 64), 8192)
+        return self._block(64)
+
+    def _block(self, least: int) -> int:
+        most = min(max(_BLOCK_WORK // self.form.row_work, least), 8192)
         return -(-self.rows // -(-self.rows // most))
 
     def load(self) -> Load:
@@ -121,10 +124,11 @@ class Problem:
                 return jnp.ravel(model.log_likelihood_terms(self.data()))
         return self.density(params, self.columns)[None]
 
-    def total(self, fn: Callable[..., Any], stride: Array | None = None) -> Any:
+    def total(self, fn: Callable[..., Any], stride: Array | None = None, least: int = 64) -> Any:
         """The sum over blocks of rows of `fn(columns, weights)`; weights of None are all one.
 
         With a `stride`, only every so many blocks are read, and the sum is scaled up to match.
+        A block has about `least` rows or more.
         """
         if not self.form.rowwise:
             return fn(self.columns, None)
@@ -133,9 +137,9 @@ class Problem:
             split = lambda x: x.reshape(self.shards, -1, *x.shape[1:])
             own = lambda c, w: self.replace(columns=c, weights=w, length=None, shards=1)
             parts = jax.tree.map(split, (self.columns, self.row_weights()))
-            sums = jax.vmap(lambda c, w: own(c, w).total(fn, stride))(*parts)
+            sums = jax.vmap(lambda c, w: own(c, w).total(fn, stride, least))(*parts)
             return jax.tree.map(lambda s: s.sum(0, dtype=s.dtype), sums)
-        rows, size = self.rows, self.block
+        rows, size = self.rows, self._block(least)
         if size == rows:
             plain = self.weights is None and self.length is None
             return fn(self.columns, None if plain else self.row_weights())
@@ -182,10 +186,15 @@ class Problem:
         stride: Array | None = None,
     ) -> Local:
         """The objective's quadratic model along `basis`, by default in free coordinates."""
-        chart = chart or self.params
-        about = lambda fn: expand(lambda u: fn(chart(u)), point, basis, self.form.mode)
-        local = self.total(lambda *block: about(lambda p: self.block_loglik(p, *block)), stride)
-        return jax.tree.map(jnp.add, local, about(self.penalty)) if self.penalties else local
+        chart, mode = chart or self.params, self.form.mode
+        about = lambda fn: differentiate(lambda u: fn(chart(u)), point, basis, mode)
+        # Each block adds to a whole Hessian, so with many parameters it needs more rows.
+        least = min(max(basis.shape[1], 64), 512)
+        part = lambda *block: about(lambda params: self.block_loglik(params, *block))
+        sums = self.total(part, stride, least)
+        if self.penalties:
+            sums = jax.tree.map(jnp.add, sums, about(self.penalty))
+        return projected(sums, basis, mode)
 
     def value_and_grad(self, point: Array) -> tuple[Array, Array]:
         """The objective and its gradient in free coordinates."""

@@ -112,7 +112,7 @@ class Solution(NamedTuple):
 
 def default_tolerance() -> float:
     """In standard errors; as tight as the floating-point type allows."""
-    return 1e-6 if jnp.result_type(float) == np.float64 else 3e-3
+    return 1e-6 if jax.dtypes.canonicalize_dtype(float) == np.float64 else 3e-3
 
 
 @jax.tree_util.register_dataclass

@@ -27,6 +27,11 @@ def expand(fn: Callable[[Array], Array], point: Array, basis: Array, mode: Mode)
     Differentiating along a whitening basis keeps the digits that forming the Hessian first and
     transforming it afterwards would lose.
     """
+    return projected(differentiate(fn, point, basis, mode), basis, mode)
+
+
+def differentiate(fn: Callable[[Array], Array], point: Array, basis: Array, mode: Mode) -> Local:
+    """The first half of `expand`. It is additive, so a sum of many parts is `projected` once."""
     if mode == "forward":
         return _by_pairs(fn, point, basis)
     if mode == "mixed":
@@ -38,6 +43,14 @@ def expand(fn: Callable[[Array], Array], point: Array, basis: Array, mode: Mode)
             lambda u: jax.value_and_grad(fn)(u)[::-1], point, has_aux=True
         )
         (products,) = jax.vmap(pull, 1)(basis)
+    return Local(value, gradient, products)
+
+
+def projected(derivatives: Local, basis: Array, mode: Mode) -> Local:
+    """The second half of `expand`."""
+    if mode == "forward":
+        return derivatives
+    value, gradient, products = derivatives
     hessian = dot(products, basis)
     return Local(value, dot(basis.T, gradient), -(hessian + hessian.T) / 2)
 

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-# Up to these sizes plain array code beats a library call per matrix. It also avoids a deadlock
-# of batched LAPACK calls in jaxlib 0.10.
+# Up to these sizes plain array code beats a library call per matrix, whose threads also keep
+# spinning afterwards. It avoids a deadlock of batched LAPACK calls in jaxlib 0.10 too.
 _FUSED_PRODUCT = 6
-_PLAIN_CHOLESKY = 48
+_PLAIN_CHOLESKY = 200
 
 
 def dot(a: Array, b: Array) -> Array:
