@@ -1,10 +1,14 @@
-"""The vectorised logarithms equal NumPy's, and so do their derivatives."""
+"""The vectorised functions equal NumPy's and SciPy's, and so do their derivatives."""
+
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 
+import jaxest as jx
 from jaxest.numerics import vector_math
 
 RNG = np.random.default_rng(0)
@@ -12,19 +16,47 @@ SIZES = np.concatenate([10 ** RNG.uniform(-300, 300, 5000), RNG.uniform(0, 4, 50
 EDGES = [0.0, -0.0, 1, -1, -2, np.inf, -np.inf, np.nan, 1 + 2**-52, 1 - 2**-53, 1.7e308]
 
 
-@pytest.mark.parametrize("name", ["log", "log1p"])
-def test_values(name):
+@pytest.mark.parametrize("reference", [np.log, np.log1p, scipy.special.erf])
+def test_values(reference):
     x = np.concatenate([SIZES, -SIZES, EDGES])
     with np.errstate(all="ignore"):
-        expected = getattr(np, name)(x)
-    np.testing.assert_allclose(jax.jit(getattr(vector_math, name))(x), expected, 1e-15)
+        expected = reference(x)
+    found = jax.jit(getattr(vector_math, reference.__name__))(x)
+    np.testing.assert_allclose(found, expected, 1e-15)
+
+
+def test_powers():
+    special = [0.0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 2.5, np.inf, -np.inf, np.nan]
+    pairs = [*itertools.product(special, special), *RNG.uniform(-9, 9, (5000, 2))]
+    x, y = np.transpose(pairs)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(jax.jit(vector_math.power)(x, y), x**y, 2e-14)
+
+
+def test_log_gamma_and_two_derivatives():
+    x = np.concatenate([SIZES[np.abs(np.log10(SIZES)) < 70], RNG.uniform(-30, 0, 1000), [1, 2]])
+    fn = vector_math.lgamma
+    for order, expected in enumerate(
+        [scipy.special.gammaln(x), scipy.special.psi(x), scipy.special.polygamma(1, x)]
+    ):
+        found = jax.jit(jax.vmap(fn))(x)
+        np.testing.assert_allclose(found, expected, 1e-12, 0 if order == 2 else 1e-13)
+        fn = jax.grad(fn)
+    poles = jax.jit(vector_math.lgamma)(np.array([0.0, -1, -2, -1e300, np.inf]))
+    assert (poles == np.inf).all()
 
 
 def test_a_rewritten_function_has_the_same_value_and_derivatives():
-    fn = lambda x: jnp.logaddexp(x[0], jnp.log(x[1])) * jnp.log1p(x[1]) + jax.nn.softplus(-x[0])
+    def fn(x):
+        a, b = x
+        own = jx.special.log_sigmoid(a) + jx.special.half_deviance(b, 2.0)
+        powers = (1 + b) ** (a / 99) + jax.scipy.special.xlogy(a, b) + jax.lax.erf(a / 9)
+        return jnp.logaddexp(a, jnp.log(b)) * jnp.log1p(b) + jax.nn.softplus(-a) + own + powers
+
     x = np.column_stack([RNG.normal(0, 30, 50), 10 ** RNG.uniform(-9, 9, 50)])
-    assert " log " not in str(jax.make_jaxpr(vector_math.vectorised(fn))(x[0]))
     for derive in (lambda f: f, jax.grad, jax.hessian):
+        code = str(jax.make_jaxpr(derive(vector_math.vectorised(fn)))(x[0]))
+        assert " log1p " not in code and " pow " not in code
         found, expected = (
             jax.jit(jax.vmap(derive(f)))(x) for f in (vector_math.vectorised(fn), fn)
         )

@@ -41,7 +41,6 @@ class Problem:
     penalties: tuple[Callable[[Params, Any], Array], ...]
     form: Form = dataclasses.field(metadata={"static": True})
     careful: bool = dataclasses.field(default=False, metadata={"static": True})
-    bulk: bool = dataclasses.field(default=False, metadata={"static": True})
     shards: int = dataclasses.field(default=1, metadata={"static": True})
 
     def replace(self, **changes: Any) -> "Problem":
@@ -108,11 +107,7 @@ class Problem:
 
         if self.careful:
             return with_finite_derivatives(plain)(params, columns)
-        return self.quickened(lambda columns: plain(params, columns))(columns)
-
-    def quickened(self, fn: Callable[[tuple[Array, ...]], Any]) -> Callable[..., Any]:
-        """A function of rows, with vectorised logarithms if there is work enough to repay them."""
-        return vectorised(fn) if self.bulk else fn
+        return vectorised(lambda columns: plain(params, columns))(columns)
 
     def terms(self, params: Params) -> Array:
         """The unweighted log density of each stored row, or the model's own terms."""

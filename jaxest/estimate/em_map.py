@@ -14,6 +14,7 @@ from jaxest.core.latent_steps import completed, expectations
 from jaxest.core.layout import Params
 from jaxest.core.problem import Problem, weighted_sum
 from jaxest.estimate.solution import default_tolerance
+from jaxest.numerics.vector_math import vectorised
 from jaxest.solvers.derivatives import Local, expand
 from jaxest.solvers.newton import Outcome, ascend
 
@@ -81,9 +82,7 @@ def expectation(problem: Problem, params: Params) -> tuple[Array, Any]:
             lead = columns[0].shape[:1]
             weights = jnp.ones(lead) if weights is None else weights
             return model.block_stats(form.assemble(columns, lead), weights)
-        stats = jax.vmap(problem.quickened(lambda r: model.expected_stats(form.assemble(r))))(
-            columns
-        )
+        stats = jax.vmap(vectorised(lambda r: model.expected_stats(form.assemble(r))))(columns)
         summed = jax.tree.map(lambda x: weighted_sum(x, weights), stats)
         return problem.block_loglik(params, columns, weights), summed
 

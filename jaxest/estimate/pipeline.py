@@ -23,10 +23,7 @@ from jaxest.estimate.solution import (
 )
 from jaxest.estimate.starts import seek
 from jaxest.runtime.batch import Batch
-from jaxest.runtime.lanes import is_accelerator, local_devices
 from jaxest.runtime.tracing import namespace, tracing
-
-_BULK_ROWS = 50_000
 
 
 @dataclasses.dataclass
@@ -43,14 +40,10 @@ class Run:
         self.members = np.repeat(self.datasets, self.restarts)
         self.problem = self.batch.groups[0]
         self.careful = self.problem.careful
-        self.bulk = len(self.members) * self.problem.rows >= _BULK_ROWS
-        self.bulk = self.bulk and not is_accelerator(local_devices()[0])
 
     def _problems(self) -> Batch[Problem]:
         batch = lax.stop_gradient(self.batch) if tracing() else self.batch
-        if self.careful:
-            return batch.transform(lambda problem: problem.replace(careful=True))
-        return batch.transform(lambda problem: problem.replace(bulk=True)) if self.bulk else batch
+        return batch.transform(lambda p: p.replace(careful=True)) if self.careful else batch
 
     def numbers(self) -> np.ndarray:
         """Which restart each item is."""

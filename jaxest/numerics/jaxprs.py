@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -57,6 +58,27 @@ def _run(
             varies = [any(varies)] * len(values)
         known.update(zip(equation.outvars, zip(values, varies, strict=True), strict=True))
     return read(jaxpr.outvars)
+
+
+def enter_custom_jvp(
+    equation: JaxprEqn, inputs: Sequence[Any], varying: Sequence[bool], rule: Rule
+) -> list[Any]:
+    """Run a function that has its own derivative through `rule`, and that derivative too."""
+    fn = jax.custom_jvp(lambda *args: run(equation.params["call_jaxpr"], args, varying, rule))
+
+    def derivative(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        moving = {k: t for k, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+        def push(args: Sequence[Any], moving: dict[int, Any]) -> Any:
+            original = lambda new: apply(equation, [new.get(k, x) for k, x in enumerate(args)])
+            return jax.jvp(original, ({k: args[k] for k in moving},), (moving,))
+
+        flags = [*varying, *[False] * len(moving)]
+        outputs = run(jax.make_jaxpr(push)(args, moving), [*args, *moving.values()], flags, rule)
+        return outputs[: len(equation.outvars)], outputs[len(equation.outvars) :]
+
+    fn.defjvp(derivative, symbolic_zeros=True)
+    return fn(*inputs)
 
 
 def rewrite(fn: Callable[..., Any], rule: Rule) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn
 
-from jaxest.numerics.jaxprs import apply
+from jaxest.numerics.vector_math import vector_rule
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
@@ -35,8 +35,8 @@ def _hashes(keys: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
     return x, y
 
 
-def unrolled(equation: JaxprEqn, inputs: list[Any], _: list[bool]) -> list[Any]:
-    """A rule for `jaxprs.run` that changes no result."""
+def unrolled(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[Any]:
+    """A rule for `jaxprs.run` that changes no bits, and speeds up what is made of them too."""
     name, options = equation.primitive.name, equation.params
     if not (
         (name == "random_split" or (name == "random_bits" and options["bit_width"] >= 32))
@@ -44,7 +44,7 @@ def unrolled(equation: JaxprEqn, inputs: list[Any], _: list[bool]) -> list[Any]:
         and jax.random.key_impl(inputs[0]) == "threefry2x32"
         and _WORTHWHILE <= math.prod(equation.outvars[0].aval.shape) < 2**32  # type: ignore[attr-defined]
     ):
-        return apply(equation, inputs)
+        return vector_rule(equation, inputs, varying)
     x, y = _hashes(inputs[0], tuple(options["shape"]))
     if name == "random_split":
         return [jax.random.wrap_key_data(jnp.stack([x, y], -1), impl="threefry2x32")]

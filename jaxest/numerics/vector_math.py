@@ -1,7 +1,7 @@
-"""Logarithms that a CPU can vectorise.
+"""Logarithms, powers, log gamma and erf, in forms that a CPU can vectorise.
 
-XLA calls the C library for a double's logarithm one element at a time, which is most of the
-cost of a typical likelihood. These versions are plain arithmetic, accurate to a few ulps.
+For doubles XLA calls the C library one element at a time, which is most of the cost of a typical
+likelihood. These versions are plain arithmetic, accurate to a few ulps.
 """
 
 import math
@@ -14,10 +14,15 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jaxest.numerics.jaxprs import apply, rewrite
+from jaxest.numerics.jaxprs import apply, enter_custom_jvp, rewrite
+from jaxest.numerics.special.elementary import LOG_ROOT_TWO_PI, horner
+from jaxest.numerics.special.gamma import stirling_error_beyond_one
+from jaxest.numerics.special.rules import piecewise
 
 _ROOT_HALF = int(np.float64(math.sqrt(0.5)).view(np.int64))
 _MAGIC = 1.5 * 2.0**52  # adding a small integer to its bits converts that integer to a float
+_SINC = [(-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(11)]
+_ERF = [2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(13)]
 
 
 def _log(x: Array, remainder: Any = None) -> Array:
@@ -29,10 +34,7 @@ def _log(x: Array, remainder: Any = None) -> Array:
     scale = lax.bitcast_convert_type(exponent + magic, jnp.float64) - _MAGIC
     # log m = 2 artanh(s) with s = (m - 1) / (m + 1), and |s| < 0.172.
     above, below = mantissa - 1, mantissa + 1
-    square = (above / below) ** 2
-    series = 2 / 19 * square + 2 / 17
-    for k in range(7, -1, -1):
-        series = series * square + 2 / (2 * k + 1)
+    series = horner([2 / k for k in range(1, 21, 2)], (above / below) ** 2)
     top = scale * math.log(2) * below + above * series
     if remainder is not None:
         top += jnp.where(x < 2, remainder * below * (2 - x), 0)
@@ -55,34 +57,62 @@ def log1p(x: Array) -> Array:
 
 
 @jax.custom_jvp
-def logaddexp(a: Array, b: Array) -> Array:
-    gap = a - b
-    return jnp.where(jnp.isnan(gap), a + b, jnp.maximum(a, b) + log1p(jnp.exp(-jnp.abs(gap))))
+def power(x: Array, y: Array) -> Array:
+    """x ** y. Its relative error is a few ulps times the size of its logarithm."""
+    size, whole = jnp.abs(x), y == jnp.round(y)
+    magnitude = jnp.exp(jnp.where((y == 0) | (size == 1), 0, y * log(size)))
+    odd = whole & (y != 2 * jnp.round(y / 2))
+    sign = jnp.where(odd & jnp.signbit(x), -1, 1)
+    return magnitude / jnp.where((x < 0) & (size < jnp.inf) & ~whole, jnp.nan, sign)
 
 
-def _logaddexp_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
-    total = logaddexp(*primals)
-    finite = lambda x: jnp.where(x == jnp.inf, 0, x)
-    shares = [jnp.exp(finite(x) - finite(total)) for x in primals]
-    return total, shares[0] * tangents[0] + shares[1] * tangents[1]
+def _shifted(x: Array) -> Array:
+    """A point from one upward, which is x or else reached by a step or by reflection."""
+    return jnp.where(x < 0, 1 - x, jnp.where(x < 1, x + 1, x))
 
 
+def _sine(x: Array) -> Array:
+    """|sin(pi x)| / pi where x is negative; x up to one; and one beyond."""
+    r = x - jnp.round(x)
+    r = jnp.where(r < 0, -r, r)
+    return jnp.where(x < 0, r * horner(_SINC, r * r), jnp.where(x < 1, x, 1))
+
+
+@piecewise
+def lgamma(x: Array) -> Array:
+    w = _shifted(x)
+    main = (w - 0.5) * log(w) - w + LOG_ROOT_TWO_PI + stirling_error_beyond_one(1 / w)
+    value = jnp.where(x < 0, -main, main) - log(_sine(x))
+    return jnp.where(jnp.isinf(x), jnp.inf, value)
+
+
+@jax.custom_jvp
+def erf(x: Array) -> Array:
+    beyond = jnp.sign(x) * (1 - lax.erfc(jnp.abs(x)))
+    return jnp.where(jnp.abs(x) < 0.5, x * horner(_ERF, x * x), beyond)
+
+
+erf.defjvps(lambda dx, _, x: dx * (_ERF[0] * jnp.exp(-x * x)))
 log.defjvps(lambda dx, _, x: dx / x)
 log1p.defjvps(lambda dx, _, x: dx / (1 + x))
-logaddexp.defjvp(_logaddexp_jvp)
+power.defjvps(
+    lambda dx, _, x, y: dx * (y * power(x, jnp.where(y == 0, 1, y) - 1)),
+    lambda dy, value, x, y: dy * (value * log(jnp.where(x == 0, 1, x))),
+)
+_REPLACEMENTS = {"log": log, "log1p": log1p, "pow": power, "lgamma": lgamma, "erf": erf}
+
+
+def vector_rule(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[Any]:
+    """A rule for `jaxprs.run` that uses these functions wherever an argument varies."""
+    name = equation.primitive.name
+    if any(varying) and name == "custom_jvp_call":
+        return enter_custom_jvp(equation, inputs, varying, vector_rule)
+    double = lambda x: jnp.result_type(x) == jnp.float64
+    if any(varying) and name in _REPLACEMENTS and all(map(double, inputs)):
+        return [_REPLACEMENTS[name](*jnp.broadcast_arrays(*inputs))]
+    return apply(equation, inputs)
 
 
 def vectorised(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` with these logarithms wherever the argument depends on its first argument, a row."""
-
-    def rule(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[Any]:
-        name = equation.primitive.name
-        if name == "custom_jvp_call":
-            traced = equation.params["call_jaxpr"].jaxpr.debug_info
-            name = traced.func_name if "/jax/_src/" in traced.func_src_info else name
-        replacement = {"log": log, "log1p": log1p, "logaddexp": logaddexp}.get(name)
-        if replacement and any(varying) and all(jnp.result_type(x) == jnp.float64 for x in inputs):
-            return [replacement(*jnp.broadcast_arrays(*inputs))]
-        return apply(equation, inputs)
-
-    return rewrite(fn, rule)
+    """`fn` with these functions wherever the argument depends on its first argument, a row."""
+    return rewrite(fn, vector_rule) if jax.default_backend() == "cpu" else fn
