@@ -194,3 +194,22 @@ def test_nan_derivatives_name_their_rows_and_parameters():
     with pytest.warns(jx.EstimationWarning, match=r"derivatives in variance .* rows 0 and 2"):
         fit = jx.mle(Looped(mean=1, variance=1), [0, 1, 0, 2])
     assert fit.status == jx.Status.NOT_FINITE
+
+
+def test_rounding_noise_near_a_limit_is_not_a_maximum():
+    class Overdispersed(jx.Model):
+        mean: jax.Array = jx.param(jx.positive)
+        size: jax.Array = jx.param(jx.positive)
+
+        def log_prob(self, y):
+            r, m, gammaln = self.size, self.mean, jax.scipy.special.gammaln
+            ways = gammaln(y + r) - gammaln(r) - gammaln(y + 1)  # cancels as r grows
+            return ways + r * jnp.log(r / (r + m)) + y * jnp.log(m / (r + m))
+
+    counts = np.random.default_rng(0).poisson(5, (300, 60))
+    fits = quietly(jx.mle, Overdispersed(), counts, batched=True)
+    # The maximum is finite exactly where the variance exceeds the mean.
+    finite = counts.var(1) > counts.mean(1) + 1e-9
+    expected = np.where(finite, jx.Status.MAXIMUM, jx.Status.BOUNDARY)
+    np.testing.assert_array_equal(fits.status, expected)
+    np.testing.assert_allclose(fits.params["mean"], counts.mean(1), 1e-5)

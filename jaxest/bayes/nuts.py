@@ -118,8 +118,9 @@ def _revised(basis: np.ndarray, points: np.ndarray) -> np.ndarray:
     count, _, _, size = points.shape
     white = (points - points.mean(2, keepdims=True)).reshape(count, -1, size)
     white = white @ np.linalg.inv(basis).mT
-    scale = np.sqrt(np.clip(np.nan_to_num(np.mean(white**2, 1), nan=1), 1e-4, 1e6))
-    white = np.nan_to_num(white / scale[:, None])
+    scale = np.sqrt(np.nan_to_num(np.mean(white**2, 1), nan=1))
+    white = np.nan_to_num(white / np.maximum(scale, 1e-2)[:, None])
+    scale = np.clip(scale, 1e-2, 1e3)
     noise = 2 / white.shape[1]  # of one correlation, squared
     shrunk = lambda x, errors: (
         x * np.clip(1 - errors / np.sum(x**2, (1, 2)), 0, 0.99)[:, None, None]

@@ -10,7 +10,7 @@ from jaxest.solvers import krylov
 from jaxest.solvers.control import choose
 from jaxest.solvers.first_order import descend
 from jaxest.solvers.linalg import cholesky_pair, scatter
-from jaxest.solvers.newton import BOLD, CAUTIOUS, Ascent, Outcome, ascend
+from jaxest.solvers.newton import BOLD, CAUTIOUS, LOOSE, Ascent, Outcome, ascend, looseness
 
 # A fit to a few blocks of many rows is a cheap start for the first attempt.
 _PILOT, _FIRST, _SECOND, _THIRD, _DONE = range(5)
@@ -65,6 +65,7 @@ def climb(problem: Problem, start: Solution | Array, settings: Settings) -> Solu
             jnp.where(pilot, jnp.minimum(budget, _PILOT_STEPS), budget - spent),
             jnp.where(pilot, 1e-2, settings.tol),
             choose(second, CAUTIOUS, BOLD),
+            wary=True,
         )
         peak = ascent.outcome == Outcome.PEAK
         better = ascent.value > best.value + jnp.where(peak, -1e-9, 1e-6)
@@ -83,7 +84,11 @@ def climb(problem: Problem, start: Solution | Array, settings: Settings) -> Solu
         )
 
     state = (jnp.array(_PILOT if piloted else _FIRST), solution.free, Ascent.before(solution.free))
-    return after(problem, solution, lax.while_loop(lambda s: s[0] < _DONE, attempt, state)[2])
+    best = lax.while_loop(lambda s: s[0] < _DONE, attempt, state)[2]
+    # So low a peak may be only rounding noise, which the diagnosis measures.
+    low = (best.outcome == Outcome.PEAK) & (looseness(best.basis, logarithmic) > LOOSE)
+    best = best._replace(outcome=jnp.where(low, Outcome.STALLED, best.outcome))
+    return after(problem, solution, best)
 
 
 def after(problem: Problem, solution: Solution, ascent: Ascent) -> Solution:

@@ -22,7 +22,8 @@ _NO_ERRORS = " There are no standard errors."
 _FIXED_TEXT = {
     Reason.LEVEL: (
         "The log-likelihood is level here, but the point is not a regular maximum: it may be a "
-        "saddle, or the likelihood may be too noisy to judge. Try other starts, with restarts=10."
+        "saddle, or the likelihood may be too noisy to judge, as differences of gammaln are at "
+        "large arguments. Try restarts=10, or the built-in families, which keep their digits."
     ),
     Reason.KINKED: (
         "The fit stopped at a kink or a jump, where the log-likelihood has no derivative (from "

@@ -20,13 +20,14 @@ from jaxest.estimate.walls import Walls
 from jaxest.solvers.control import choose, when
 from jaxest.solvers.derivatives import Local, expand, slopes_along
 from jaxest.solvers.linalg import dot
-from jaxest.solvers.newton import Ascent, Outcome, ascend
+from jaxest.solvers.newton import Ascent, Outcome, ascend, looseness
 
 # After a free climb, a pull towards zero brings the point back from any plateau. The fading
 # pulls aim at where that ended. If the model's rounding noise drowns one of them, a last stage
 # holds the travelling coordinates where the free climb left them, and solves for the rest.
-_FREE, _RETURN, _HOLD, _END = 0, 1, 6, 7
-_STRENGTHS = np.array([0, 3e-2, 1e-2, 1e-4, 1e-6, 1e-8, 1e-2])
+# A verdict needs three stops, so a third that drowns is tried again with a firmer pull.
+_FREE, _RETURN, _FIRMER, _HOLD, _END = 0, 1, 6, 7, 8
+_STRENGTHS = np.array([0, 3e-2, 1e-2, 1e-4, 1e-6, 1e-8, 1e-3, 1e-2])
 _STAGE_STEPS = 400
 
 
@@ -83,6 +84,7 @@ def _penalised(
         jnp.asarray(problem.layout.logarithmic),
         jnp.where(free, budget, _STAGE_STEPS),
         jnp.where(free, tol, jnp.maximum(1e-5, tol) * jnp.sqrt(strength)),
+        wary=free,
     )
     # On a curved ridge, even a tiny step would turn the huge variance onto other parameters.
     ascent = ascent._replace(point=jnp.where(free, ascent.point, ascent.measured))
@@ -101,7 +103,7 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
         least = jnp.where(logarithmic, 1, jnp.where(sharpest > 0, 1e-3 / sharpest, 0))
         distance = jnp.maximum(jnp.abs(state.point), least)
         home = _Pull(jnp.zeros(size), jnp.where(distance > 0, distance, 1))
-        travelling = persistent(state.stops.free, state.pull.scale)
+        travelling = persistent(state.stops.free, state.pull.scale, state.stops.strength)
         hold = _Pull(state.point, jnp.where(travelling, 1, 1e4) * state.pull.scale)
         return choose(state.stage == _RETURN, home, choose(state.stage == _HOLD, hold, state.pull))
 
@@ -109,8 +111,14 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
         stage, walls, pull = state.stage, state.walls, state.pull
         ascent, own = _penalised(problem, state, pull_of(state), budget, settings.tol)
         point, outcome, strength = ascent.point, ascent.outcome, jnp.asarray(_STRENGTHS)[stage]
+        noise = _noise(problem, point) if layout.logarithmic.any() else jnp.zeros(())
+        drowned = (outcome == Outcome.PEAK) & (noise * looseness(ascent.basis, logarithmic) > 0.01)
+        outcome = jnp.where(drowned & (stage == _FREE), Outcome.LEVEL, outcome)
+        ascent = ascent._replace(outcome=outcome)
         reached = after(problem, solution._replace(iterations=state.iterations), ascent)
-        better = (reached.objective > state.unpulled.objective) & (outcome > Outcome.LEVEL)
+        better = (reached.objective > state.unpulled.objective + 10 * noise) & (
+            outcome > Outcome.LEVEL
+        )
         keep = (stage == _FREE) | better & (state.recorded < 3) | (outcome == Outcome.RUNAWAY)
         unpulled = choose(keep, reached, state.unpulled)
         between_kinks = (outcome == Outcome.KINKED) & (unpulled.reason == Reason.LEVEL)
@@ -119,6 +127,7 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
         ended = (stage != _FREE) & among(outcome, Outcome.PEAK, Outcome.LEVEL)
         ended &= jnp.isfinite(ascent.decrement)  # else the basis is not the curvature's own
         good = ended & (ascent.decrement < 0.1 * jnp.sqrt(strength))
+        good &= (state.recorded < 3) | (noise <= 0.1 * strength)
         gaps, peak = walls.gaps(problem, point), outcome == Outcome.PEAK
         stop = Stop(point, reached.values, ascent.basis, gaps, ascent.value, strength, peak)
         final = choose(good | ended & (stage == _HOLD), stop, state.final)
@@ -126,9 +135,15 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
         push = lambda old, new: jnp.concatenate([old[1:], new[None]])
         stops = choose(good, jax.tree.map(push, state.stops, stop), state.stops)
         onward = good | (stage == _FREE) & among(outcome, *range(Outcome.LEVEL, Outcome.RUNAWAY))
-        noisy = ~good & (state.recorded >= 3) & (stage < _HOLD) & (walls.signs == 0).all()
-        following = jnp.where(
-            onward & (stage + 1 < _HOLD), stage + 1, jnp.where(noisy, _HOLD, _END)
+        noisy = ~good & (stage < _FIRMER) & (walls.signs == 0).all()
+        following = jnp.select(
+            [
+                onward & (stage + 1 < _FIRMER),
+                noisy & (state.recorded == 2) & (outcome != Outcome.RUNAWAY),
+                noisy & (state.recorded > 2) | good & (stage == _FIRMER),
+            ],
+            [stage + 1, _FIRMER, _HOLD],
+            _END,
         )
 
         # The fading pulls measure each coordinate by its standard error off the plateau.
@@ -149,9 +164,10 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
         if problem.careful:
             cross = lambda found: found[0].with_crossed(problem, point, ascent.refused)
             walls, new = when(outcome == Outcome.BLOCKED, cross, (walls, jnp.array(False)))
-            following = jnp.where(new, jnp.clip(stage, _RETURN, _HOLD - 1), following)
+            following = jnp.where(new, jnp.clip(stage, _RETURN, _FIRMER - 1), following)
             away = point - 1024 * (ascent.refused - point)
             point = jnp.where(new & (walls.gaps(problem, away) > 0).all(), away, point)
+        point = jnp.where(following == _FIRMER, stops.free[-1], point)
         point = jnp.where(following == _HOLD, unpulled.free, point)
         count = state.recorded + good
         return _State(
@@ -186,6 +202,16 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
     read = moved(problem, solution, final.free, objective, reason, final.basis)
     read = choose(held, read._replace(marks=marks), state.unpulled)
     return read._replace(iterations=state.iterations)
+
+
+def _noise(problem: Problem, point: Array) -> Array:
+    """The objective's noise from cancellation, seen over tiny steps in the logarithms."""
+    steps = 1e-9 * np.arange(6)[:, None] * problem.layout.logarithmic
+    values = lax.map(lambda u: problem.objective(problem.params(u)), point + steps)
+    benign = 8 * jnp.finfo(point.dtype).eps * jnp.abs(values[0])
+    return jnp.maximum(
+        jnp.nan_to_num(jnp.max(jnp.abs(jnp.diff(values, 2))) / 4 - benign, posinf=0), 0
+    )
 
 
 def _off_plateaus(problem: Problem, point: Array, loose: Array) -> Array:

@@ -25,10 +25,10 @@ class Stop(NamedTuple):
     peak: Array
 
 
-def persistent(positions: Array, scale: Array) -> Array:
-    """A convergent coordinate's moves shrink as the penalty does, a hundredfold each time."""
+def persistent(positions: Array, scale: Array, strengths: Array) -> Array:
+    """A convergent coordinate's moves are in proportion to the penalty, and shrink with it."""
     earlier, later = jnp.abs(jnp.diff(positions, axis=0))
-    return (later >= 0.3 * earlier) & (later > 1e-3 * scale)
+    return (later >= 0.3 * earlier) & (later > jnp.maximum(1e-3, 30 * strengths[1]) * scale)
 
 
 def read_path(problem: Problem, stops: Stop, scale: Array, pressing: Array) -> tuple[Array, Array]:
@@ -42,7 +42,7 @@ def read_path(problem: Problem, stops: Stop, scale: Array, pressing: Array) -> t
     before, variance = jnp.sum(factors**2, -1)
     unstable = ~(jnp.abs(variance - before) <= 0.2 * variance) & ~layout.held
 
-    moving = persistent(stops.free, scale)
+    moving = persistent(stops.free, scale, stops.strength)
     elements, coordinates = layout.owners
     spread = lambda flags: jnp.zeros(len(layout.slots), bool).at[coordinates].max(flags)[elements]
     running, limited = spread(moving & ~layout.logarithmic), spread(moving & layout.logarithmic)
@@ -50,7 +50,8 @@ def read_path(problem: Problem, stops: Stop, scale: Array, pressing: Array) -> t
     reach = jnp.sqrt(variance * stops.strength[-1]) * link_slope(stops.values[-1], lower, upper)
     at_limit = ~jnp.isfinite(linked[-1])  # rounding has closed the gap
     bounded = np.isfinite(lower) | np.isfinite(upper)
-    drifting = (unstable | bounded) & (running | limited) & (persistent(linked, reach) | at_limit)
+    drifting = (unstable | bounded) & (running | limited)
+    drifting &= persistent(linked, reach, stops.strength) | at_limit
     drifting &= ~layout.held
     up = jnp.where(at_limit, linked[-1] > 0, linked[-1] > linked[-2])
     # A matrix can turn singular, or two ordered values meet, with no element at a limit.
@@ -68,8 +69,10 @@ def read_path(problem: Problem, stops: Stop, scale: Array, pressing: Array) -> t
         ],
         Mark.REGULAR,
     )
+    # What only follows a neighbour to its limit keeps a steady variance.
+    runs_off = (running & (unstable | ~limited.any())).any()
     reason = jnp.select(
-        [running.any(), limited.any() | pressing.any(), unstable.any(), stops.peak[-1]],
+        [runs_off, limited.any() | pressing.any(), unstable.any(), stops.peak[-1]],
         [Reason.RUNS_OFF, Reason.LIMIT, Reason.RIDGE, Reason.PEAK],
         Reason.LEVEL,
     )

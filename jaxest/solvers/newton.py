@@ -17,6 +17,7 @@ from jaxest.solvers.derivatives import Local
 from jaxest.solvers.linalg import dot, norm, scatter
 from jaxest.solvers.trust import gain_of, trust_step
 
+LOOSE = 400.0  # the variance of a logarithm that the objective hardly feels
 _STEADY = 0.1  # the largest relative change in curvature over a step that ends at a peak
 _QUIET = 0.03  # in standard errors; rounding noise can outweigh the gain of a shorter step
 _FAR = 40.0  # a logarithm this large that is still steep has no end in sight
@@ -106,6 +107,7 @@ class _State(NamedTuple):
     pure: Array
     was_steady: Array
     obstacle: Array
+    ceiling: Array  # a little above the last height at which a logarithm was loose
 
 
 class _Trial(NamedTuple):
@@ -153,6 +155,11 @@ def _region(
     return scale, jnp.where(first, pace.first_radius * height, radius)
 
 
+def looseness(basis: Array, logarithmic: Array) -> Array:
+    """The largest variance of a logarithm."""
+    return jnp.max(jnp.where(logarithmic, jnp.sum(basis**2, 1), 0))
+
+
 def ascend(
     evaluate: Callable[[Array, Array], Local],
     start: Array,
@@ -160,14 +167,17 @@ def ascend(
     max_iter: Array,
     tol: Array,
     pace: Pace = BOLD,
+    wary: Array | bool = False,
 ) -> Ascent:
     """Climb from `start` until a step is shorter than `tol` standard errors.
 
     `evaluate(point, basis)` expands the objective. `logarithmic` marks the coordinates that
     have an absolute scale, as a logarithm does; the others are scaled by their curvature.
+    A `wary` ascent expects rounding noise where a logarithm is loose, as on the way to a limit.
+    There it ends level at the first surprise, before it can climb on the noise.
     """
     eps, dither = jnp.finfo(start.dtype).eps, tol / 30
-    log_step = pace.log_step * jnp.sqrt(jnp.maximum(jnp.sum(logarithmic) / 4, 1))
+    crowd = jnp.sqrt(jnp.maximum(jnp.sum(logarithmic) / 4, 1))
 
     def iterate(old: _State) -> _State:
         before, first = old.ascent, old.ascent.iterations < 0
@@ -184,6 +194,8 @@ def ascend(
         obstacle = jnp.where(trial.accepted, old.obstacle, obstacle).astype(int)
 
         scale, radius = _region(old, site, trial, logarithmic, pace, tol)
+        exposed = wary & (old.site.local.value < old.ceiling)
+        log_step = crowd * jnp.minimum(pace.log_step, jnp.where(exposed, 1.2, jnp.inf))
         reach = jnp.minimum(radius / scale, jnp.where(logarithmic, log_step, jnp.inf))[:, None]
         step = trust_step(local, basis / reach, inverse * reach.T, rounding / 2)
         next_basis, next_inverse = dot(basis, step.inverse_root), dot(step.root, inverse)
@@ -216,7 +228,7 @@ def ascend(
         huge = (far > _FAR) | (jnp.max(sharpness) > 1e30) | (local.value > 1e30)
         # Many rows resolve a location far finer than their own spread. A log scale's error tells
         # how many there are, and only a spread of a few floats is a collapse.
-        loosest = jnp.max(jnp.where(logarithmic, jnp.sum(next_basis**2, 1), 0))
+        loosest = looseness(next_basis, logarithmic)
         blocked = (obstacle == Outcome.BLOCKED) & ~step.pure
         leeway = jnp.where(spent | blocked | (loosest == 0), 1, jnp.maximum(lax.rsqrt(loosest), 1))
         runaway = (
@@ -226,10 +238,14 @@ def ascend(
             | ((jnp.max(sharpness) > 1e100) & (local.value > 0))
             | ((far > _FAR) & (before.iterations > 200))  # down a funnel, in short steps
         )
+        adrift = exposed & trial.finite & (jnp.abs(trial.ratio - 1.25) > 1)
+        loose = (loosest > LOOSE) & (step.gain < 1 / LOOSE)
+        ceiling = jnp.where(loose, local.value + 4 / LOOSE, old.ceiling)
         iterations = before.iterations + 1
         outcome = jnp.where(iterations >= max_iter, Outcome.EXHAUSTED, Outcome.RUNNING)
         for applies, ending in (  # the last that applies wins
             (spent, jnp.where(stuck, obstacle, Outcome.LEVEL)),
+            (adrift, Outcome.LEVEL),
             (peak, Outcome.PEAK),
             (runaway, Outcome.RUNAWAY),
             (first & ~trial.finite, Outcome.NO_SLOPE),
@@ -251,11 +267,14 @@ def ascend(
             jnp.where(trial.accepted, before.streak + 1, 0),
         )
         gain = gain_of(local, z)
-        return _State(ascent, site, scale, radius, next_trial, gain, step.pure, steady, obstacle)
+        return _State(
+            ascent, site, scale, radius, next_trial, gain, step.pure, steady, obstacle, ceiling
+        )
 
     ascent, no = Ascent.before(start), jnp.zeros((), bool)
     zero, eye = ascent.value, ascent.basis
     site = _Site(start, Local(zero, ascent.sharpness, eye), eye, eye)
     obstacle = ascent.outcome + Outcome.STALLED
-    state = _State(ascent, site, jnp.ones_like(start), zero, start, zero, no, no, obstacle)
+    scale = jnp.ones_like(start)
+    state = _State(ascent, site, scale, zero, start, zero, no, no, obstacle, zero - jnp.inf)
     return lax.while_loop(lambda s: s.ascent.outcome == Outcome.RUNNING, iterate, state).ascent
