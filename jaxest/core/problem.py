@@ -70,7 +70,8 @@ class Problem:
     def load(self) -> Load:
         work = self.form.row_work * (self.rows if self.form.rowwise else 1)
         work += self.layout.free_size**2
-        lanes = 32 if self.form.sequential else min(_LANE_ROWS // self.rows, 32)
+        looping = self.form.sequential and not self.form.rowwise  # one number at a time
+        lanes = 32 if looping else min(_LANE_ROWS // self.rows, 32)
         return Load(work, 1 << max(min(lanes, 4 * _BLOCK_WORK // work), 1).bit_length() - 1)
 
     def params(self, free: Array) -> Params:
