@@ -15,8 +15,9 @@ from jaxest.runtime.tracing import tracing
 Kernel = Callable[..., Any]
 
 # A likelihood is many short sums. XLA's own loops do them fastest, fused and in wide vectors.
+# Only matrix products go to its library.
 _COMPILER_OPTIONS: dict[str, Any] = {
-    "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_disable_hlo_passes": "tree_reduction_rewriter",
     "xla_cpu_prefer_vector_width": 512,
 }
