@@ -119,7 +119,7 @@ class Model(eqx.Module):
 
     def __getattribute__(self, name: str) -> Any:
         # Equinox makes a pytree of each bound method, which takes longer than a small fit.
-        plain = name in ("defines", "prepare_data")
+        plain = name in ("defines", "prepare_data", "replace")
         return (object if plain else eqx.Module).__getattribute__(self, name)
 
     @property

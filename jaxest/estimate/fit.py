@@ -73,10 +73,9 @@ class Fit(Result):
         """Every element of every parameter, in the order of `layout.names`."""
         xp, (lower, upper) = namespace(), self.layout.bounds
         marks, values = self.solution.marks, self.solution.values
-        values = xp.where(
-            marks == Mark.AT_LOWER, lower, xp.where(marks == Mark.AT_UPPER, upper, values)
-        )
-        return xp.where((self.solution.reason == Reason.BAD_DATA)[..., None], np.nan, values)
+        values = xp.where(among(marks, Mark.AT_UPPER), upper, values)
+        values = xp.where(among(marks, Mark.AT_LOWER), lower, values)
+        return xp.where(among(self.solution.reason[..., None], Reason.BAD_DATA), np.nan, values)
 
     @functools.cached_property
     def _dense(self) -> Solution:
@@ -102,8 +101,8 @@ class Fit(Result):
     def flat_se(self) -> Any:
         xp, held = namespace(), self.layout.held
         with np.errstate(all="ignore"):
-            se = xp.sqrt(xp.where(held, 1, xp.sum(self.dense.factor**2, -1)))
-        return xp.where(held, 0, xp.where(self.solution.marks == Mark.REGULAR, se, np.nan))
+            se = xp.sqrt(xp.where(held, 1, (self.dense.factor**2).sum(-1)))
+        return xp.where(held, 0, xp.where(among(self.solution.marks, Mark.REGULAR), se, np.nan))
 
     @property
     def params(self) -> dict[str, Any]:

@@ -15,9 +15,7 @@ from jax import Array, lax
 
 _FEW_STATES = 8  # beyond this, a lane's matrix costs more than the lanes save
 _MOST_LANES = 120
-_BLOCK = (
-    4000  # numbers; XLA would split a larger block over threads, which costs more than it saves
-)
+_BLOCK = 4000  # numbers; XLA would split more over threads, which costs more than it saves
 
 
 class Lanes(NamedTuple):
@@ -123,7 +121,7 @@ def _forward(initial: Array, transition: Array, logs: Array, first: Array, cut: 
         predicted = _times(transition.T, joint) / jnp.sum(joint, 0, keepdims=True)
         return _afresh(predicted, initial[:, None], step[1]) * step[0], joint
 
-    final, before = lax.scan(advance, entry, (emitted, first))
+    final, before = lax.scan(advance, entry, (emitted, first), unroll=2)
     return _Forward(top, emitted, before, final, matrices)
 
 
@@ -167,7 +165,7 @@ def scaled_counts(
         evidence = joint.sum(1, keepdims=True)
         scale = 1 / evidence
         onward = emitted * (scale[1:] * (1 - first[:, None]))
-        future, futures = lax.scan(retreat, future, (onward, first), reverse=True)
+        future, futures = lax.scan(retreat, future, (onward, first), reverse=True, unroll=2)
         states = joint[1:] * futures * (scale[1:] * live[:, None])
         counts = Counts(
             _log_product(jnp.where(live > 0, evidence[1:, 0], 1)),

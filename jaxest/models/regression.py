@@ -254,7 +254,8 @@ class Regression(Wrapper):
             model = model.replace(
                 family=_with_fields(model.family, dict.fromkeys(self.coef, _LINKED))
             )
-        return model.replace(predictors=tuple(predictors)), table
+        same = tuple(predictors) == model.predictors
+        return model if same else model.replace(predictors=tuple(predictors)), table
 
     def _start(self, responses: Any, data: Any, key: Array) -> Self:
         """The family's own start for every row; or least squares for a location, if better."""
