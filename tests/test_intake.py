@@ -150,3 +150,35 @@ def test_changing_the_data_later_does_not_change_the_fit():
     fit = jx.mle(NORMAL, x)
     x[:] = 0
     np.testing.assert_allclose(fit.checks.gradient, 0, atol=1e-9)
+
+
+@pytest.mark.parametrize("rows", [60, 20_000])
+@pytest.mark.parametrize("kind", [dict, pd.DataFrame, pl.DataFrame])
+def test_later_changes_to_the_data_do_not_reach_a_fit(kind, rows):
+    class Mean(jx.Model):
+        loc: jax.Array = 0.0
+
+        def log_prob(self, row):
+            return -((row["y"] - self.loc) ** 2) / 2
+
+    site = np.arange(rows) // 10
+    y = np.random.default_rng(0).normal(size=rows) + site % 3
+    totals = np.bincount(site, y - y.mean())
+    data = kind({"y": y.copy(), "site": site.copy()})
+    fit = jx.mle(Mean(), data)
+    if kind is dict:
+        data["y"][:], data["site"][:] = 0, np.arange(rows) % 7
+    elif kind is pd.DataFrame:
+        data.loc[:, "site"] = np.arange(rows) % 7
+    else:
+        data.replace_column(1, pl.Series("site", np.arange(rows) % 7))
+    np.testing.assert_allclose(jx.robust(fit, "site").se["loc"], np.linalg.norm(totals) / rows)
+    np.testing.assert_allclose(
+        jx.predict(fit, None, lambda m, row: row["y"] + m.loc).value, y + y.mean()
+    )
+
+
+def test_a_text_column_is_named_where_a_model_reads_them_all():
+    frame = pd.DataFrame({"a": [1.0, 2, 4], "b": [0.0, 3, 1], "label": "x"})
+    with pytest.raises(jx.DataError, match="'label', which holds text"):
+        jx.mle(jx.MultivariateNormal(), frame)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 import scipy.sparse
+import scipy.stats
 from cases import quietly
 from jax.scipy import stats
 from user_models import Gaussian, Lifetime, Logistic, assert_same_fit, lifetimes
@@ -213,3 +214,21 @@ def test_rounding_noise_near_a_limit_is_not_a_maximum():
     expected = np.where(finite, jx.Status.MAXIMUM, jx.Status.BOUNDARY)
     np.testing.assert_array_equal(fits.status, expected)
     np.testing.assert_allclose(fits.params["mean"], counts.mean(1), 1e-5)
+
+
+def test_a_point_of_inflection_is_passed():
+    class SkewNormal(jx.Model):  # every dataset's likelihood is stationary at a slant of zero
+        loc: jax.Array = 0.0
+        scale: jax.Array = jx.param(jx.positive)
+        slant: jax.Array = 0.5
+
+        def log_prob(self, x):
+            z = (x - self.loc) / self.scale
+            return (
+                jnp.log(2 / self.scale) + stats.norm.logpdf(z) + stats.norm.logcdf(self.slant * z)
+            )
+
+    x = scipy.stats.skewnorm.rvs(-3, size=(20, 200), random_state=0)
+    fits = jx.mle(SkewNormal(), x, batched=True)
+    found = [scipy.stats.skewnorm.fit(one, -3)[0] for one in x]
+    np.testing.assert_allclose(fits.params["slant"], found, 1e-3)

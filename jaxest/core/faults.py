@@ -57,6 +57,7 @@ def describe_data(problem: Problem) -> str | None:
             absent = cells.reshape(len(cells), -1).any(1)
             found = np.flatnonzero(absent & (weights > 0) if rowwise else absent).tolist()
             if found:
+                name += _element(problem, cells[found[0]])
                 drop = 'Pass missing="drop" to leave such rows out, or set' if rowwise else "Set"
                 return (
                     f"There is a missing value (NaN) in {name}, at {rows_named(found)}. "
@@ -79,6 +80,15 @@ def describe_data(problem: Problem) -> str | None:
             "Codes must count from 0, and the array needs an element for each."
         )
     return None
+
+
+def _element(problem: Problem, missing: np.ndarray) -> str:
+    """Which element of a vector is missing, by the model's label for it if there is one."""
+    if missing.ndim != 1:
+        return ""
+    place = int(missing.argmax())
+    labels = {x[place] for x in problem.layout.labels.values() if len(x) == len(missing)}
+    return f" (its element {labels.pop() if len(labels) == 1 else place!r})"
 
 
 def _live_columns(problem: Problem) -> list[np.ndarray]:

@@ -16,6 +16,7 @@ from jaxest.core.prior import as_penalties
 from jaxest.core.problem import Problem
 from jaxest.core.reading import Reader
 from jaxest.core.sharding import divided, unmarked
+from jaxest.core.snapshot import snapshot
 from jaxest.runtime.batch import Batch, Places
 from jaxest.runtime.tracing import is_array, namespace
 
@@ -23,7 +24,7 @@ _MAPPABLE = ("data", "model", "weights")
 
 
 class Intake(NamedTuple):
-    """The problems, how many there are (None for a single one), and the data as prepared."""
+    """The problems, how many there are (None for a single one), and a copy of the data."""
 
     batch: Batch[Problem]
     size: int | None
@@ -96,7 +97,7 @@ def take_in(
     size = next(iter(sizes.values()), None)
 
     lead = (sizes["model"],) if "model" in mapped else ()
-    groups, ranks = [], []
+    groups, ranks, copies = [], [], []
     sets = grouped(tables, as_given) if ragged else [[0]]
     for members in sets:
         table = tables[members[0]]
@@ -104,6 +105,7 @@ def take_in(
             table, length = stacked([tables[m] for m in members], as_given)
         elif mesh is None:
             table, length = padded(table, as_given)
+            copies = list(zip(tables[0].columns, table.columns, strict=True))
         if mesh is None:
             table = cleaned(table, length, missing == "drop")
         else:
@@ -121,6 +123,7 @@ def take_in(
             )
             problem = problem.replace(values=values, constants=constants)
         groups.append(problem)
+    data = snapshot(data, copies) if mesh is None else data
     return Intake(Batch(tuple(groups), tuple(ranks), _places(sets)), size, data)
 
 

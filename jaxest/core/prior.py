@@ -87,7 +87,9 @@ def as_penalties(prior: Mapping[Any, Any] | None, layout: Layout) -> tuple[Prior
     terms, covered = [], np.zeros(layout.size, int)
     for key, distribution in prior.items():
         if not hasattr(distribution, "log_prob"):
-            raise DataError(f"The prior for {key} has no log_prob method.")
+            raise DataError(
+                f"The prior for {key} has no log_prob method. Use a family such as jx.Gamma."
+            )
         if isinstance(distribution, Model):
             unset = [name for name, value in params_of(distribution).items() if value is None]
             if unset:

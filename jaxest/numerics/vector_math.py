@@ -99,7 +99,13 @@ power.defjvps(
     lambda dx, _, x, y: dx * (y * power(x, jnp.where(y == 0, 1, y) - 1)),
     lambda dy, value, x, y: dy * (value * log(jnp.where(x == 0, 1, x))),
 )
-_REPLACEMENTS = {"log": log, "log1p": log1p, "pow": power, "lgamma": lgamma, "erf": erf}
+_REPLACEMENTS: dict[str, Any] = {
+    "log": log,
+    "log1p": log1p,
+    "pow": power,
+    "lgamma": lgamma,
+    "erf": erf,
+}
 
 
 def vector_rule(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[Any]:

@@ -20,6 +20,7 @@ from jaxest.solvers.trust import gain_of, trust_step
 LOOSE = 400.0  # the variance of a logarithm that the objective hardly feels
 _STEADY = 0.1  # the largest relative change in curvature over a step that ends at a peak
 _QUIET = 0.03  # in standard errors; rounding noise can outweigh the gain of a shorter step
+_CUBIC_RATE = 2**-1.5  # how each step, in standard errors, compares with the last on a cubic
 _FAR = 40.0  # a logarithm this large that is still steep has no end in sight
 _UNRESOLVED = 0.1  # in standard errors; the spacing of floats is no longer negligible
 
@@ -203,7 +204,10 @@ def ascend(
         # A tiny push in every direction makes the next curvature speak for all of them.
         push = dither * dot(step.inverse_root, scatter(len(start), before.iterations))
         push = push / jnp.maximum(norm(dot(basis / reach, push)), 1)
-        z = step.z + jnp.where(step.pure, push, 0)
+        # A point of inflection draws Newton's method in at a telltale rate. Step over it.
+        vault = jnp.abs(decrement / before.decrement - _CUBIC_RATE) < 0.03
+        vault &= step.pure & trial.accepted & ~trial.steady & (decrement < 1e-2)
+        z = jnp.where(vault, 3, 1) * step.z + jnp.where(step.pure, push, 0)
         next_trial = point + dot(basis, z)
 
         spacing = dot(jnp.abs(next_inverse), jnp.abs(point))
@@ -266,7 +270,7 @@ def ascend(
             jnp.where(step.pure, decrement, jnp.inf),
             jnp.where(trial.accepted, before.streak + 1, 0),
         )
-        gain = gain_of(local, z)
+        gain = jnp.where(vault, step.gain, gain_of(local, z))
         return _State(
             ascent, site, scale, radius, next_trial, gain, step.pure, steady, obstacle, ceiling
         )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxest.core.columns import as_column
+from jaxest.core.columns import Unreadable, as_column, column_names, is_frame, read
 from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.model import Model
 from jaxest.numerics.special.incomplete import with_ends
@@ -64,6 +64,11 @@ class Multivariate(Family):
 
     def prepare_data(self, data: Any) -> tuple[Self, Any]:
         """A dict of columns becomes a matrix, in its own order. A trace forgets that order."""
+        if is_frame(data) or isinstance(data, Mapping):
+            leaves, structure, _ = read(data)
+            for name, leaf in zip(column_names(structure), leaves, strict=True):
+                if isinstance(leaf, Unreadable):
+                    raise DataError(f"{type(self).__name__} reads {name}, which {leaf.reason}.")
         if isinstance(data, Mapping) and len(data) > 1:
             columns = [as_column(column) for column in data.values()]
             known = all(is_array(column) and not is_tracer(column) for column in columns)
