@@ -169,3 +169,16 @@ def test_censored_response_as_one_entry_of_the_data():
 def test_bad_requests_name_the_cause(options, words):
     with pytest.raises(ValueError, match=words):
         jx.mle(jx.Regression(jx.Normal(scale=1.0), **options), frame())
+
+
+def test_a_formula_never_takes_numbers_for_categories():
+    data = frame()
+    exact = smf.ols("y ~ x + group", data[1:]).fit()
+    boxed = data.assign(x=pd.Series([None, *data["x"][1:]], dtype=object))
+    assert_allclose(jx.mle(linear(), boxed, missing="drop").loglik, exact.llf)
+    with pytest.raises(jx.DataError, match=r"element 'center.x.'.*row 0"):
+        jx.mle(linear(), boxed)
+    with pytest.raises(jx.DataError, match="'x' holds numbers as text, such as 'about 3'"):
+        jx.mle(linear(), data.assign(x=[*map(str, data["x"][1:]), "about 3"]))
+    with pytest.raises(jx.DataError, match="no rows"):
+        jx.mle(linear(), data[:0])

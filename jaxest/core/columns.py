@@ -1,6 +1,7 @@
 """Turn data as people have it into plain arrays."""
 
 import numbers
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ import numpy as np
 
 from jaxest.core.errors import DataError
 from jaxest.runtime.tracing import is_array, is_tracer, namespace
+
+_SHOWN = 100  # how many cells to search for an example
 
 
 class Unreadable(NamedTuple):
@@ -96,7 +99,7 @@ def as_column(values: Any) -> Any:
 
 def _from_series(series: Any) -> Any:
     if series.dtype == nw.String:
-        return _unreadable((len(series),), series.drop_nulls().head(1).to_list() or [""])
+        return _unreadable((len(series),), series.drop_nulls().head(_SHOWN).to_list())
     return as_column(series.to_numpy())
 
 
@@ -104,7 +107,7 @@ def _from_objects(array: np.ndarray) -> Any:
     if array.dtype.kind != "O":
         if array.dtype.name == "bfloat16":
             return array.astype(float)
-        return _unreadable(array.shape, list(array.ravel()[:1]) or [""])
+        return _unreadable(array.shape, list(array.ravel()[:_SHOWN]))
     items = array.ravel()
     if len(items) and np.ndim(items[0]) and array.ndim == 1:  # a column of lists
         return as_column(list(items))
@@ -115,12 +118,22 @@ def _from_objects(array: np.ndarray) -> Any:
         elif item is None or type(item).__name__ in ("NAType", "MaskedConstant"):
             values[position] = np.nan
         else:
-            return _unreadable(array.shape, [item])
+            return _unreadable(array.shape, list(items[position : position + _SHOWN]))
     return values.reshape(array.shape)
 
 
-def _unreadable(shape: tuple[int, ...], examples: list[Any]) -> Unreadable:
-    example = examples[0]
+def reads_as_number(cell: Any) -> bool:
+    """Whether a cell is a number, or the plain spelling of one."""
+    return bool(re.fullmatch(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*", str(cell), re.ASCII))
+
+
+def odd_one(cells: list[Any]) -> Any:
+    """The cell to show from a column that is not numeric: if possible, one that made it so."""
+    return next((cell for cell in cells if not reads_as_number(cell)), cells[0] if cells else "")
+
+
+def _unreadable(shape: tuple[int, ...], cells: list[Any]) -> Unreadable:
+    example = odd_one(cells)
     if isinstance(example, (str, bytes)):
         advice = "Convert it to numbers: integer codes or indicator columns for categories"
         return Unreadable(shape, f"holds text, such as {str(example)!r}. {advice}")

@@ -84,7 +84,7 @@ def describe_data(problem: Problem) -> str | None:
 
 def _element(problem: Problem, missing: np.ndarray) -> str:
     """Which element of a vector is missing, by the model's label for it if there is one."""
-    if missing.ndim != 1:
+    if missing.ndim != 1 or missing.all():
         return ""
     place = int(missing.argmax())
     labels = {x[place] for x in problem.layout.labels.values() if len(x) == len(missing)}

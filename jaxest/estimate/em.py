@@ -20,6 +20,7 @@ from jaxest.estimate.mle import announce, assemble, prepare
 from jaxest.estimate.pipeline import Run
 from jaxest.estimate.solution import LIGHT_SIZE, Mark, Reason, Settings, Solution, among, moved
 from jaxest.numerics.hoisting import hoisted
+from jaxest.runtime.batch import put
 from jaxest.runtime.tracing import namespace, tracing
 from jaxest.solvers.fixed_point import iterate
 
@@ -203,18 +204,8 @@ def _race(run: Run, plan: _Plan) -> tuple[_Stop, np.ndarray]:
     stop = run.map(expect_and_maximise, run.numbers(), rough)
     serious = _contenders(run, stop, _RACE_MARGIN)
     again = Run(run.batch, run.members[serious], run.settings, progress=run.progress)
-    return _merged(
-        stop, serious, again.map(expect_and_maximise, run.numbers()[serious], plan)
-    ), serious
-
-
-def _merged(old: Any, where: np.ndarray, new: Any) -> Any:
-    def merge(whole: np.ndarray, part: np.ndarray) -> np.ndarray:
-        whole = whole.copy()
-        whole[where] = part
-        return whole
-
-    return jax.tree.map(merge, old, new)
+    finished = again.map(expect_and_maximise, run.numbers()[serious], plan)
+    return put(stop, serious, finished), serious
 
 
 def _certified(run: Run, stop: _Stop, serious: np.ndarray) -> Solution | None:

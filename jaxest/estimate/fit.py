@@ -18,7 +18,7 @@ from jaxest.estimate.climb import factorise
 from jaxest.estimate.messages import describe
 from jaxest.estimate.restarts import Restarts
 from jaxest.estimate.solution import STATUS_OF, Mark, Reason, Solution, Status, among
-from jaxest.runtime.batch import Batch
+from jaxest.runtime.batch import Batch, take
 from jaxest.runtime.tracing import is_tracer, namespace, tracing
 
 
@@ -93,9 +93,7 @@ class Fit(Result):
         if self.batched:
             return self.problems.map(kernel, np.arange(len(self)), each, shared, None)
         stacked = jax.tree.map(lambda x: namespace().asarray(x)[None], each)
-        return jax.tree.map(
-            lambda x: x[0], self.problems.map(kernel, np.arange(1), stacked, shared)
-        )
+        return take(self.problems.map(kernel, np.arange(1), stacked, shared), 0)
 
     @property
     def flat_se(self) -> Any:
@@ -211,9 +209,7 @@ class Fit(Result):
 
     def __getitem__(self, index: int) -> "Fit":
         index = range(len(self))[int(index)]
-        solution, attempts, history = jax.tree.map(
-            lambda x: x[index], (self.solution, self.attempts, self.history)
-        )
+        solution, attempts, history = take((self.solution, self.attempts, self.history), index)
         source = self.source and Source(self.source.data, index)
         problems = self.problems.member(index)
         return Fit(problems, solution, attempts, history, self.method, self.errors, source)

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxest.core.errors import DataError, EstimationWarning, check_count
@@ -22,6 +21,7 @@ from jaxest.estimate.solution import (
     all_regular,
     default_tolerance,
 )
+from jaxest.runtime.batch import take
 from jaxest.runtime.tracing import tracing
 
 
@@ -104,7 +104,7 @@ def assemble(intake: Intake, run: Run, solution: Solution, method: str, history:
         history = history[run.winners(solution)]
     batch, best, attempts = run.conclude(solution)
     if intake.size is None:
-        best, attempts, history = jax.tree.map(lambda x: x[0], (best, attempts, history))
+        best, attempts, history = take((best, attempts, history), 0)
     source = None if tracing() else Source(intake.data)
     return Fit(batch, best, attempts, history, method, source=source)
 

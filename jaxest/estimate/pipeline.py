@@ -22,7 +22,7 @@ from jaxest.estimate.solution import (
     among,
 )
 from jaxest.estimate.starts import seek
-from jaxest.runtime.batch import Batch
+from jaxest.runtime.batch import Batch, take
 from jaxest.runtime.tracing import namespace, tracing
 
 
@@ -129,8 +129,7 @@ class Run:
             batch = batch.transform(lambda p: p.replace(careful=True))
         if self.restarts > 1:
             every = jax.tree.map(self._by_dataset, solution._replace(basis=None, factor=None))
-            winners = self.winners(solution)
-            solution = jax.tree.map(lambda x: x[winners], solution)
+            solution = take(solution, self.winners(solution))
         if tracing() and self.problem.layout.free_size:
             solution = batch.map(attach, self.datasets, lax.stop_gradient(solution))
         return batch, solution, every

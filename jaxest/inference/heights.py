@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxest.estimate.solution import default_tolerance
 from jaxest.inference.pins import Point, Spring, Tracks
-from jaxest.inference.refits import put, take
+from jaxest.runtime.batch import put, take
 
 _MOST_ROUNDS = 20
 

@@ -22,7 +22,8 @@ from jaxest.inference.guards import caution, caution_if_robust, has_estimate, re
 from jaxest.inference.pins import margin
 from jaxest.inference.quantity import linearise, quantity_of
 from jaxest.inference.redraw import redrawn
-from jaxest.inference.refits import first_model, members, stacked, take, unstacked
+from jaxest.inference.refits import first_model, members, stacked, unstacked
+from jaxest.runtime.batch import take
 from jaxest.solvers.derivatives import Local
 
 

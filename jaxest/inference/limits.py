@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxest.estimate.solution import Reason, default_tolerance
 from jaxest.inference.pins import Point, Spring, Tracks
-from jaxest.inference.refits import put, take
+from jaxest.runtime.batch import put, take
 
 _MOST_ROUNDS = 70
 _MOST_FAILURES = 8

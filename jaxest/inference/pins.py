@@ -21,8 +21,9 @@ from jaxest.estimate.fit import Fit
 from jaxest.estimate.pipeline import Run
 from jaxest.estimate.solution import Reason, Settings, Solution, among, default_tolerance
 from jaxest.inference.quantity import Quantity, differentiate
-from jaxest.inference.refits import aligned, put, stacked, take, varied, warm
+from jaxest.inference.refits import aligned, stacked, varied, warm
 from jaxest.inference.traced import Traced
+from jaxest.runtime.batch import put, take
 
 _GUIDE_SPREAD = 2e-3  # in standard errors; what holds a contour's search to its ray
 _RIVAL_STEPS = 100

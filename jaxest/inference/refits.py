@@ -14,7 +14,7 @@ from jaxest.estimate.climb import relabel
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.pipeline import Run
 from jaxest.estimate.solution import Reason, Settings, Solution, default_tolerance
-from jaxest.runtime.batch import Batch
+from jaxest.runtime.batch import Batch, put, take
 from jaxest.runtime.kernels import Kernel
 
 Change = Callable[[Problem, Any, Any], Problem]
@@ -62,22 +62,6 @@ def varied(fit: Fit, origins: np.ndarray, change: Change, own: Any, common: Any 
     """Variations on a fit's problems. `change` is a module-level function, like a kernel."""
     batch = fit.problems
     return Varied(batch.groups, batch.ranks, batch.places, origins, change, own, common)
-
-
-def take(tree: Any, index: Any) -> Any:
-    """`leaf[index]` for each leaf."""
-    return jax.tree.map(lambda x: x[index], tree)
-
-
-def put(tree: Any, index: Any, new: Any) -> Any:
-    """A copy of `tree` with `leaf[index]` replaced in each leaf."""
-
-    def replaced(old: np.ndarray, part: np.ndarray) -> np.ndarray:
-        copy = np.array(old)
-        copy[index] = part
-        return copy
-
-    return jax.tree.map(replaced, tree, new)
 
 
 def stacked(fit: Fit, tree: Any) -> Any:

@@ -19,8 +19,9 @@ from jaxest.estimate.solution import Reason, Solution, Status
 from jaxest.inference.guards import require_fit, require_rows
 from jaxest.inference.nudges import Nudge, nudged, pulls, reweighted
 from jaxest.inference.quantity import by_likelihood
-from jaxest.inference.refits import members, refit, stacked, take, unstacked, varied
+from jaxest.inference.refits import members, refit, stacked, unstacked, varied
 from jaxest.inference.rows import host_weights, row_count, row_scores
+from jaxest.runtime.batch import take
 
 MOST_ERROR_RATIO = 1.5
 MOST_SHIFT = 2.0  # in standard errors

@@ -16,7 +16,8 @@ from jaxest.inference.heights import heights_at
 from jaxest.inference.limits import End, Search, Terrain
 from jaxest.inference.pins import Axes, Tracks, clear_of_limits, margin
 from jaxest.inference.quantity import Quantity, by_likelihood, linearise
-from jaxest.inference.refits import put, stacked, unstacked, warm
+from jaxest.inference.refits import stacked, unstacked, warm
+from jaxest.runtime.batch import put
 
 _CHEAP = 1 << 16  # numbers in a pass over every track; below this, other starts are always tried
 _RANDOM_STARTS = 4

@@ -4,12 +4,13 @@ import dataclasses
 import pickle
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 
+from jaxest.core.columns import Unreadable, as_column, odd_one, reads_as_number
 from jaxest.core.errors import DataError, listing
 from jaxest.core.tables import require
 from jaxest.runtime.tracing import is_tracer, tracing
@@ -35,23 +36,44 @@ def encode(
     """The encoding, learned unless it is `known`, and the matrix, with NaN in incomplete rows."""
     frame, shape = _frame(formula, table)
     if known is None:
-        matrix = _matrix(formula, formula, frame)
+        if not len(frame):
+            raise DataError("The data have no rows.")
+        matrix = _matrix(formula, formula, frame, table)
+        _refuse_numbers_as_text(matrix.model_spec, frame)
         complete = _complete(matrix.model_spec, frame)
         categories = frame.select_dtypes("category").columns
         if len(complete) < len(frame) or len(categories):
             # Neither incomplete rows nor unused levels may shape the encoding.
             for name in categories:
                 complete[name] = complete[name].cat.remove_unused_categories()
-            matrix = _matrix(formula, formula, complete)
+            matrix = _matrix(formula, formula, complete, table)
         spec = matrix.model_spec
         levels = {key: state.get("categories") for key, (_, state) in spec.encoder_state.items()}
         state = pickle.dumps((sorted(spec.transform_state.items()), repr(sorted(levels.items()))))
         known = Encoding(tuple(map(str, spec.column_names)), state, spec)
     else:
-        matrix = _matrix(formula, known.spec, _complete(known.spec, frame))
+        matrix = _matrix(formula, known.spec, _complete(known.spec, frame), table)
     values = np.full((len(frame), len(known.labels)), np.nan)
     values[matrix.index] = matrix.to_numpy(float)
-    return known, values.reshape(*shape, -1)
+    # Only the terms of a missing variable stay NaN, so that a message can name them.
+    absent = np.zeros(values.shape, bool)
+    for name, places in known.spec.variable_indices.items():
+        if name in frame:
+            absent[:, places] |= frame[name].isna().to_numpy()[:, None]
+    values[absent.any(1, keepdims=True) & ~absent] = 0
+    return known, values.reshape(*shape, len(known.labels))
+
+
+def _refuse_numbers_as_text(spec: Any, frame: Any) -> None:
+    """One stray word turns a column of numbers into text, and each number into a level."""
+    for name in spec.encoder_state:
+        if name in frame and frame[name].dtype.kind == "O" and frame[name].dtype != "category":
+            cells = frame[name].dropna().tolist()
+            if 2 * sum(map(reads_as_number, cells)) > len(cells):
+                raise DataError(
+                    f"Column {name!r} holds numbers as text, such as {odd_one(cells)!r}. "
+                    f"Convert it to numbers, or write C({name}) if they are categories."
+                )
 
 
 def _frame(formula: str, table: Mapping[str, Any]) -> tuple[Any, tuple[int, ...]]:
@@ -87,6 +109,8 @@ def _flat(pandas: Any, column: Any) -> Any:
     if np.ma.is_masked(column):
         column = column.astype(float).filled(np.nan)
     column = np.ravel(column)
+    if column.dtype == object and not isinstance(numbers := as_column(column), Unreadable):
+        return numbers
     return column.astype(np.int64) if column.dtype.kind in "iu" else column  # x**2 may overflow
 
 
@@ -99,7 +123,7 @@ def _complete(spec: Any, frame: Any) -> Any:
     return frame[frame[[name for name in frame if name in names]].notna().all(axis=1)].copy()
 
 
-def _matrix(formula: str, spec: Any, frame: Any) -> Any:
+def _matrix(formula: str, spec: Any, frame: Any, names: Iterable[str]) -> Any:
     formulaic = require("formulaic", "frames")
     errors = formulaic.errors
     with warnings.catch_warnings(), np.errstate(all="ignore"):
@@ -113,4 +137,7 @@ def _matrix(formula: str, spec: Any, frame: Any) -> Any:
                 f"have: {levels[0] if levels else warning}."
             ) from None
         except errors.FormulaicError as error:
-            raise DataError(f"The formula {formula!r} does not fit the data. {error}") from error
+            raise DataError(
+                f"The formula {formula!r} does not fit the data, which have "
+                f"{listing([repr(name) for name in names], 12)}. {error}"
+            ) from error

@@ -129,15 +129,24 @@ class Batch(Generic[T]):
         items = np.flatnonzero(needed)
         if len(items) == 0:
             return each
-        picked = jax.tree.map(lambda x: x[items], each)
-        changed = self.map(kernel, members[items], picked, shared, progress)
+        changed = self.map(kernel, members[items], take(each, items), shared, progress)
+        return put(each, items, changed)
 
-        def merge(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-            merged = old.copy()
-            merged[items] = new
-            return merged
 
-        return jax.tree.map(merge, each, changed)
+def take(tree: Any, index: Any) -> Any:
+    """`leaf[index]` for each leaf."""
+    return jax.tree.map(lambda x: x[index], tree)
+
+
+def put(tree: Any, index: Any, new: Any) -> Any:
+    """A copy of `tree` with `leaf[index]` replaced in each leaf."""
+
+    def replaced(old: np.ndarray, part: np.ndarray) -> np.ndarray:
+        copy = np.array(old)
+        copy[index] = part
+        return copy
+
+    return jax.tree.map(replaced, tree, new)
 
 
 @functools.cache
