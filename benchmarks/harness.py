@@ -53,9 +53,9 @@ def _cold(run):
 
 
 def _warm(run):
-    """The median of at least three calls, or of one if it takes over three seconds."""
+    """The median of calls that fill a second, at least three; or one if it takes over three."""
     times = [_timed(run)[0]]
-    while times[0] < 3 and (len(times) < 3 or sum(times) < 0.7):
+    while times[0] < 3 and (len(times) < 3 or sum(times) < 1):
         times.append(_timed(run)[0])
     return float(np.median(times))
 

@@ -1,5 +1,6 @@
 """Batches, and the verbs under JAX's transformations."""
 
+import gc
 import signal
 import threading
 
@@ -54,7 +55,9 @@ def test_a_batch_of_models_on_one_dataset():
     np.testing.assert_allclose(fits.params["scale"], scale)
 
 
-def test_progress_and_interruption(capsys, monkeypatch):
+def test_progress_and_interruption(capsys, monkeypatch, request):
+    gc.disable()  # an interrupt that lands in JAX's callback for garbage collection is lost
+    request.addfinalizer(gc.enable)
     jx.mle(START, DATA, batched=True, progress=True)
     assert "/70" in capsys.readouterr().err
     take, calls = lanes._take, []

@@ -70,7 +70,7 @@ def test_parametric_draws_give_the_sampling_distribution():
     weights = np.arange(30) % 3
     for fit in (fit_normal(X), fit_normal(X, weights=weights)):
         draws = jx.bootstrap(fit, 0, 4000, parametric=True).estimates["variance"]
-        assert stats.kstest(30 * draws / fit.params["variance"], "chi2", (29,)).pvalue > 0.01
+        assert stats.kstest(30 * draws / fit.params["variance"], stats.chi2(29).cdf).pvalue > 0.01
 
 
 def test_parametric_draws_keep_covariates_even_those_that_the_likelihood_ignores():
@@ -169,7 +169,7 @@ def test_a_bootstrap_null_gives_the_exact_p_value():
     x = X[:6] - 0.2
     test = jx.lr_test(fit_normal(x, fixed=["mean"]), fit_normal(x), bootstrap=4999, key=0)
     assert_allclose(test.p_value, stats.ttest_1samp(x, 0).pvalue, atol=0.015)
-    assert stats.kstest(5 * np.expm1(test.null_statistics / 6), "f", (1, 5)).pvalue > 0.01
+    assert stats.kstest(5 * np.expm1(test.null_statistics / 6), stats.f(1, 5).cdf).pvalue > 0.01
 
 
 def test_a_null_on_a_limit_halves_the_p_value():

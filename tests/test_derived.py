@@ -219,7 +219,7 @@ def test_a_prediction_interval_includes_the_noise_of_a_new_row():
 def test_simulated_rows_follow_the_model_and_repeat():
     model = Normal(mean=3.0, variance=4.0)
     x = jx.simulate(model, jax.random.key(1), n=5000)
-    assert stats.kstest(x, "norm", (3, 2)).pvalue > 0.01
+    assert stats.kstest(x, stats.norm(3, 2).cdf).pvalue > 0.01
     assert_array_equal(x, jx.simulate(model, 1, 5000))
     assert_allclose(jax.jit(lambda m: jx.simulate(m, 1, 5000))(model), x)
 

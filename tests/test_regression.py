@@ -179,6 +179,6 @@ def test_a_formula_never_takes_numbers_for_categories():
     with pytest.raises(jx.DataError, match=r"element 'center.x.'.*row 0"):
         jx.mle(linear(), boxed)
     with pytest.raises(jx.DataError, match="'x' holds numbers as text, such as 'about 3'"):
-        jx.mle(linear(), data.assign(x=[*map(str, data["x"][1:]), "about 3"]))
+        jx.mle(linear("y ~ x"), data.assign(x=[*map(str, data["x"][1:]), "about 3"]))
     with pytest.raises(jx.DataError, match="no rows"):
         jx.mle(linear(), data[:0])

@@ -19,7 +19,7 @@ START = Lifetime(shape=1, scale=1)
 def separated(x, y):
     """Exactly: can some direction move a row's margin up and none down? One program for all."""
     count, rows, _ = x.shape
-    margins = scipy.sparse.block_diag(list((2 * y - 1)[..., None] * x), "csr")
+    margins = scipy.sparse.block_diag([*map(scipy.sparse.coo_array, (2 * y - 1)[..., None] * x)])
     cost = -np.asarray(margins.sum(0)).ravel()
     found = scipy.optimize.linprog(cost, -margins, np.zeros(count * rows), bounds=(-1, 1))
     return (margins @ found.x).reshape(count, rows).sum(1) > 1e-7
