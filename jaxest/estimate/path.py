@@ -199,9 +199,22 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
     objective = jnp.maximum(
         final.objective, jnp.where(best < final.objective + 1e-6, best, -jnp.inf)
     )
+    objective = jnp.where(
+        final.strength > state.stops.strength[-1], _denoised(objective, state), objective
+    )
     read = moved(problem, solution, final.free, objective, reason, final.basis)
     read = choose(held, read._replace(marks=marks), state.unpulled)
     return read._replace(iterations=state.iterations)
+
+
+def _denoised(objective: Array, state: _State) -> Array:
+    """A held stage's height, kept near the supremum that the last clean stop points to.
+
+    On an exponential approach, what is left to gain is the squared Newton decrement.
+    """
+    last = jax.tree.map(lambda x: x[-1], state.stops)
+    left = jnp.sum(dot(last.basis.T, last.strength * state.pull.at(last.free)[1]) ** 2)
+    return jnp.clip(objective, last.objective + 0.9 * left, last.objective + 1.1 * left)
 
 
 def _noise(problem: Problem, point: Array) -> Array:
