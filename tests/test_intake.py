@@ -152,6 +152,14 @@ def test_changing_the_data_later_does_not_change_the_fit():
     np.testing.assert_allclose(fit.checks.gradient, 0, atol=1e-9)
 
 
+def test_a_sharded_fit_keeps_the_columns_that_its_model_does_not_read():
+    data = {"y": CLEAN["time"], "site": np.arange(len(CLEAN["time"])) // 5}
+    fit = jx.mle(jx.Regression(jx.Normal(), "y ~ 1"), jx.shard(data))
+    expected = jx.robust(fit, data["site"]).se
+    data["site"] %= 2
+    jax.tree.map(np.testing.assert_allclose, jx.robust(fit, "site").se, expected)
+
+
 @pytest.mark.parametrize("rows", [60, 20_000])
 @pytest.mark.parametrize("kind", [dict, pd.DataFrame, pl.DataFrame])
 def test_later_changes_to_the_data_do_not_reach_a_fit(kind, rows):

@@ -18,7 +18,7 @@ from jaxest.bayes.survey import survey
 from jaxest.core.keys import key_for
 from jaxest.core.layout import Params
 from jaxest.core.problem import Problem, weighted_sum
-from jaxest.runtime.batch import Batch
+from jaxest.runtime.batch import Batch, take
 from jaxest.runtime.kernels import call
 
 Rule = Callable[[Any, Any, Callable[..., Any]], tuple[Any, Any]]
@@ -158,7 +158,7 @@ class Conjugate(Answer):
 
     def family(self, rows: Any) -> Any:
         """The posteriors of `rows`, as one distribution."""
-        return jax.tree.map(lambda x: x[rows], self.update.posterior)
+        return take(self.update.posterior, rows)
 
     def _filled(self, rows: np.ndarray, parts: list[np.ndarray], held: Any) -> np.ndarray:
         """(rows, any, elements), from an array (rows, any, ...) for each name."""

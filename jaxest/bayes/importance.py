@@ -11,7 +11,7 @@ from jaxest.bayes.mixing import effective_size
 from jaxest.bayes.survey import Survey
 from jaxest.bayes.target import evaluate
 from jaxest.core.problem import Problem
-from jaxest.runtime.batch import Batch
+from jaxest.runtime.batch import Batch, take
 
 MOST_DISCREPANCY = 0.1  # of the log evidence, and of moments in standard deviations
 _DRAWS = 1 << 13
@@ -81,7 +81,7 @@ class Laplace(Answer):
         return len(self.white)
 
     def atoms(self, rows: np.ndarray, fine: bool = True) -> Atoms:
-        own = self.found.take(rows)
+        own = take(self.found, rows)
         points = own.centre[:, None] + self.white @ own.basis.mT
         values = evaluate(self.problems, self.members[rows], points, own.box).values
         return Atoms(values, np.full(values.shape[:2], 1 / values.shape[1]))
@@ -101,7 +101,7 @@ def laplace(
     mean, sd = np.empty((2, count, elements))
     discrepancy, ess = np.empty((2, count))
     for rows in slices(np.arange(count), len(both) * elements):
-        own = found.take(rows)
+        own = take(found, rows)
         points = own.centre[:, None] + both @ own.basis.mT
         height, _, values = evaluate(problems, members[rows], points, own.box)
         even = np.full((len(rows), len(white)), 1 / len(white))

@@ -15,7 +15,7 @@ from jaxest.bayes.survey import Survey
 from jaxest.bayes.target import Task, evaluate, log_rest, tasks
 from jaxest.core.keys import key_for
 from jaxest.core.problem import Problem
-from jaxest.runtime.batch import Batch
+from jaxest.runtime.batch import Batch, take
 
 MOST_RHAT = 1.01
 LEAST_ESS = 400
@@ -181,7 +181,7 @@ def nuts(
             plan, finding != Finding.PASSED
         )
         for rows in slices(np.flatnonzero(wanted), chains * draws * size):
-            own, who = found.take(rows), members[rows]
+            own, who = take(found, rows), members[rows]
             points, heights, diverging[rows] = _run(
                 problems, who, own, plan, (chains, draws), lanes, rng
             )

@@ -26,7 +26,7 @@ from jaxest.core.prior import as_penalties
 from jaxest.core.problem import Problem
 from jaxest.estimate.pipeline import Run
 from jaxest.estimate.solution import Reason, Settings, Status
-from jaxest.runtime.batch import Batch
+from jaxest.runtime.batch import Batch, take
 from jaxest.runtime.tracing import is_array, tracing
 
 _METHODS = ("auto", "conjugate", "quadrature", "nuts", "laplace")
@@ -103,7 +103,7 @@ def intake_for(model: Any, data: Any, prior: Any, batched: Any, **options: Any) 
         problem.replace(penalties=as_penalties(pick(owner == k), problem.layout))
         for k, problem in enumerate(batch.groups)
     ]
-    return Intake(dataclasses.replace(batch, groups=tuple(groups)), count, intake.data)
+    return intake._replace(batch=dataclasses.replace(batch, groups=tuple(groups)), size=count)
 
 
 @dataclasses.dataclass(eq=False)
@@ -177,7 +177,7 @@ def solve(
             ledger.culprit[left], ledger.conflict[left] = found.culprit, found.conflict
             ledger.origin[left], usable = found.origin, found.finding == Finding.PASSED
             ledger.finding[left[~usable]] = found.finding[~usable]
-            left, found = left[usable], found.take(usable)
+            left, found = take((left, found), usable)
         error = np.full(len(left), np.inf)
         if len(left) and method == "laplace":
             enter(laplace(problems, left, found, key))
@@ -186,7 +186,7 @@ def solve(
         ):
             enter(grid := quadrature(problems, left, found))
             failed = grid.finding == Finding.UNRESOLVED
-            left, found, error = left[failed], found.take(failed), grid.diagnostics["error"][failed]
+            left, found, error = take((left, found, grid.diagnostics["error"]), failed)
         if len(left) and method in ("auto", "nuts"):
             sampled = nuts(problems, left, found, key, chains, draws)
             # If both have failed, a grid that came near is worth more than chains that did not mix.

@@ -18,7 +18,7 @@ from jaxest.bayes.survey import Survey
 from jaxest.bayes.target import apply, evaluate, float_range
 from jaxest.core.errors import EstimationWarning
 from jaxest.core.problem import Problem
-from jaxest.runtime.batch import Batch
+from jaxest.runtime.batch import Batch, take
 
 FEW_PARAMETERS = 3  # up to which quadrature is the default
 MOST_PARAMETERS = 4
@@ -46,9 +46,6 @@ class Grid(NamedTuple):
     knee: np.ndarray
     span: np.ndarray
 
-    def take(self, rows: np.ndarray) -> "Grid":
-        return Grid(*(x[rows] for x in self))
-
     def stretched(self, unit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The whitened coordinates of points of the unit cube, and the log of their slopes."""
         low, length = self.span[:, None, :, 0], np.diff(self.span)[:, None, :, 0]
@@ -74,7 +71,7 @@ class Quadrature(Answer):
         return min(max(affordable, least), most)
 
     def atoms(self, rows: np.ndarray, fine: bool = True) -> Atoms:
-        grid, size = self.grid.take(rows), self.grid.centre.shape[1]
+        grid, size = take(self.grid, rows), self.grid.centre.shape[1]
         count = max(self.atom_count() * fine, 2 * self.diagnostics["nodes"][rows].max())
         white, slopes = grid.stretched(_lattice(int(min(count, 1 << 21)), size))
         points = grid.centre[:, None] + white @ grid.basis.mT
@@ -89,7 +86,7 @@ class Quadrature(Answer):
         squares = np.where(weights[:, rim, None] > 0, values[:, rim] - mean[:, None], 0) ** 2
         beyond = (weights[:, None, rim] @ squares)[:, 0] > TOLERANCE * sd**2
         if len(wide := np.flatnonzero((beyond | np.isinf(sd)).any(1))):
-            found, integrand = self.found.take(rows[wide]), (fn, values.shape[-1])
+            found, integrand = take(self.found, rows[wide]), (fn, values.shape[-1])
             own = quadrature(self.problems, self.members[rows[wide]], found, integrand)
             mean[wide], sd[wide] = own.mean, own.sd
             if (own.finding != Finding.PASSED).any():
@@ -283,7 +280,7 @@ def quadrature(
         for now, waiting in queues.items():
             for rows in slices(waiting, levels[now] ** size * (1 + elements)):
                 grid.span[rows] = span[rows]
-                own = members[rows], grid.take(rows), found.take(rows), order[rows]
+                own = members[rows], take(grid, rows), take(found, rows), order[rows]
                 new = _integrate(problems, *own, levels[now], fn)
                 # Agreement with a coarser grid shows more than the alternating sums can.
                 moves = np.abs(np.hstack([new.mean - mean[rows], new.sd - sd[rows]]))

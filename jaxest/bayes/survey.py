@@ -11,7 +11,7 @@ from jaxest.bayes.target import POINTS, evaluate, float_range, unbox
 from jaxest.core.links import link
 from jaxest.core.problem import Problem
 from jaxest.estimate.solution import Reason
-from jaxest.runtime.batch import Batch
+from jaxest.runtime.batch import Batch, take
 from jaxest.solvers.newton import Outcome
 
 _NEGLIGIBLE = 30.0  # a fall in the log density beyond which nothing counts
@@ -39,9 +39,6 @@ class Survey(NamedTuple):
     conflict: np.ndarray  # a coordinate whose prior is zero where the data point, or -1
     origin: np.ndarray  # the flat values at the start
 
-    def take(self, rows: np.ndarray) -> "Survey":
-        return Survey(*(x[rows] for x in self))
-
 
 class _Ladder(NamedTuple):
     """The density on both sides of a centre along each axis: (datasets, axes, 2, rungs)."""
@@ -66,7 +63,7 @@ def _best(found: Summit) -> Summit:
     ran = np.isin(found.outcome, (Outcome.RUNAWAY, Outcome.EXHAUSTED))
     score = np.where(ran, -1e300, found.height + 1e-3 * (found.outcome == Outcome.PEAK))
     rows, best = np.arange(len(score)), np.where(found.height > -np.inf, score, -np.inf).argmax(1)
-    return Summit(*(x[rows, best] for x in found))
+    return take(found, (rows, best))
 
 
 def _conditional_sd(basis: np.ndarray) -> np.ndarray:
@@ -271,7 +268,6 @@ def survey(
         top.point[ran] = begun.free[ran]
         top.height[ran] = evaluate(problems, members[ran], top.point[ran, None], box[ran])[0][:, 0]
     ladder = _ladder(problems, members, top, box)
-    take = lambda record, rows: type(record)(*(x[rows] for x in record))
 
     def move(rows: np.ndarray, new: Summit) -> None:
         _store(top, rows, new)

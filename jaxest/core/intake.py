@@ -16,7 +16,6 @@ from jaxest.core.prior import as_penalties
 from jaxest.core.problem import Problem
 from jaxest.core.reading import Reader
 from jaxest.core.sharding import divided, unmarked
-from jaxest.core.snapshot import snapshot
 from jaxest.runtime.batch import Batch, Places
 from jaxest.runtime.tracing import is_array, namespace
 
@@ -24,11 +23,15 @@ _MAPPABLE = ("data", "model", "weights")
 
 
 class Intake(NamedTuple):
-    """The problems, how many there are (None for a single one), and a copy of the data."""
+    """The problems, how many there are (None for a single one), and the caller's data.
+
+    `copies` pairs each column of the data with the copy that its problem holds.
+    """
 
     batch: Batch[Problem]
     size: int | None
     data: Any
+    copies: Sequence[tuple[Any, Any]]
 
     @property
     def members(self) -> np.ndarray:
@@ -123,8 +126,7 @@ def take_in(
             )
             problem = problem.replace(values=values, constants=constants)
         groups.append(problem)
-    data = snapshot(data, copies) if mesh is None else data
-    return Intake(Batch(tuple(groups), tuple(ranks), _places(sets)), size, data)
+    return Intake(Batch(tuple(groups), tuple(ranks), _places(sets)), size, data, copies)
 
 
 def _mapped(batched: bool | str | Sequence[str], weights: Any) -> set[str]:

@@ -11,7 +11,7 @@ import numpy as np
 _SMALL = 1 << 14
 
 
-def snapshot(data: Any, copies: Sequence[tuple[Any, Any]] = ()) -> Any:
+def snapshot(data: Any, copies: Sequence[tuple[Any, Any]]) -> Any:
     """`copies` pairs arrays with copies that exist already, and may be padded at the end."""
     if isinstance(data, np.ndarray):
         for given, own in copies if data.size > _SMALL and type(data) is np.ndarray else ():

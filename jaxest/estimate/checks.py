@@ -119,7 +119,7 @@ def check(
     batched: bool | Sequence[str] = False,
 ) -> Checks:
     """The gradient and Hessian at the model's values, and whether they make a local maximum."""
-    batch, size, _ = take_in(
+    batch, size, *_ = take_in(
         model, data, weights=weights, fixed=fixed, prior=prior, missing=missing, batched=batched
     )
     layout = batch.groups[0].layout

@@ -9,6 +9,7 @@ import numpy as np
 from jaxest.core.errors import DataError, EstimationWarning, check_count
 from jaxest.core.intake import Intake, take_in
 from jaxest.core.keys import key_data
+from jaxest.core.snapshot import snapshot
 from jaxest.estimate.fit import Fit, Source
 from jaxest.estimate.messages import impossible_rows
 from jaxest.estimate.pipeline import Run
@@ -105,7 +106,7 @@ def assemble(intake: Intake, run: Run, solution: Solution, method: str, history:
     batch, best, attempts = run.conclude(solution)
     if intake.size is None:
         best, attempts, history = take((best, attempts, history), 0)
-    source = None if tracing() else Source(intake.data)
+    source = None if tracing() else Source(snapshot(intake.data, intake.copies))
     return Fit(batch, best, attempts, history, method, source=source)
 
 

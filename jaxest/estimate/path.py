@@ -17,6 +17,7 @@ from jaxest.estimate.climb import after
 from jaxest.estimate.solution import Reason, Settings, Solution, among, moved
 from jaxest.estimate.verdict import Stop, persistent, read_path
 from jaxest.estimate.walls import Walls
+from jaxest.runtime.batch import take
 from jaxest.solvers.control import choose, when
 from jaxest.solvers.derivatives import Local, expand, slopes_along
 from jaxest.solvers.linalg import dot
@@ -93,6 +94,32 @@ def _penalised(
     return ascent._replace(value=ascent.value + loss - barrier(ascent.point)), own
 
 
+def _fallback(state: _State, reached: Solution, noise: Array) -> Solution:
+    """The answer if the path fails: the free climb's, unless a later stage has shown more."""
+    old, reason = state.unpulled, reached.reason
+    better = (reached.objective > old.objective + 10 * noise) & (reason > Reason.LEVEL)
+    keep = (state.stage == _FREE) | better & (state.recorded < 3) | (reason == Reason.UNBOUNDED)
+    kept = choose(keep, reached, old)
+    between_kinks = (reason == Reason.KINKED) & (kept.reason == Reason.LEVEL)
+    return kept._replace(reason=choose(between_kinks, reason, kept.reason))
+
+
+def _next_stage(state: _State, outcome: Array, good: Array) -> Array:
+    """What follows a stage that had this outcome, and whose stop was recorded if `good`."""
+    stage, recorded = state.stage, state.recorded
+    onward = good | (stage == _FREE) & among(outcome, *range(Outcome.LEVEL, Outcome.RUNAWAY))
+    noisy = ~good & (stage < _FIRMER) & (state.walls.signs == 0).all()
+    return jnp.select(
+        [
+            onward & (stage + 1 < _FIRMER),
+            noisy & (recorded == 2) & (outcome != Outcome.RUNAWAY),
+            noisy & (recorded > 2) | good & (stage == _FIRMER),
+        ],
+        [stage + 1, _FIRMER, _HOLD],
+        _END,
+    )
+
+
 def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Solution:
     """The solution with its final reason, and a mark on each element."""
     layout = problem.layout
@@ -116,13 +143,7 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
         outcome = jnp.where(drowned & (stage == _FREE), Outcome.LEVEL, outcome)
         ascent = ascent._replace(outcome=outcome)
         reached = after(problem, solution._replace(iterations=state.iterations), ascent)
-        better = (reached.objective > state.unpulled.objective + 10 * noise) & (
-            outcome > Outcome.LEVEL
-        )
-        keep = (stage == _FREE) | better & (state.recorded < 3) | (outcome == Outcome.RUNAWAY)
-        unpulled = choose(keep, reached, state.unpulled)
-        between_kinks = (outcome == Outcome.KINKED) & (unpulled.reason == Reason.LEVEL)
-        unpulled = unpulled._replace(reason=choose(between_kinks, reached.reason, unpulled.reason))
+        unpulled = _fallback(state, reached, noise)
 
         ended = (stage != _FREE) & among(outcome, Outcome.PEAK, Outcome.LEVEL)
         ended &= jnp.isfinite(ascent.decrement)  # else the basis is not the curvature's own
@@ -134,17 +155,7 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
         good &= stage != _HOLD
         push = lambda old, new: jnp.concatenate([old[1:], new[None]])
         stops = choose(good, jax.tree.map(push, state.stops, stop), state.stops)
-        onward = good | (stage == _FREE) & among(outcome, *range(Outcome.LEVEL, Outcome.RUNAWAY))
-        noisy = ~good & (stage < _FIRMER) & (walls.signs == 0).all()
-        following = jnp.select(
-            [
-                onward & (stage + 1 < _FIRMER),
-                noisy & (state.recorded == 2) & (outcome != Outcome.RUNAWAY),
-                noisy & (state.recorded > 2) | good & (stage == _FIRMER),
-            ],
-            [stage + 1, _FIRMER, _HOLD],
-            _END,
-        )
+        following = _next_stage(state, outcome, good)
 
         # The fading pulls measure each coordinate by its standard error off the plateau.
         spread = jnp.sqrt(jnp.sum(ascent.basis**2, 1))
@@ -212,7 +223,7 @@ def _denoised(objective: Array, state: _State) -> Array:
 
     On an exponential approach, what is left to gain is the squared Newton decrement.
     """
-    last = jax.tree.map(lambda x: x[-1], state.stops)
+    last = take(state.stops, -1)
     left = jnp.sum(dot(last.basis.T, last.strength * state.pull.at(last.free)[1]) ** 2)
     return jnp.clip(objective, last.objective + 0.9 * left, last.objective + 1.1 * left)
 

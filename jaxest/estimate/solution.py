@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxest.core.problem import Problem
+from jaxest.runtime.tracing import is_double
 from jaxest.solvers.derivatives import slopes_along
 from jaxest.solvers.newton import Outcome
 
@@ -112,7 +113,7 @@ class Solution(NamedTuple):
 
 def default_tolerance() -> float:
     """In standard errors; as tight as the floating-point type allows."""
-    return 1e-6 if jax.dtypes.canonicalize_dtype(float) == np.float64 else 3e-3
+    return 1e-6 if is_double() else 3e-3
 
 
 @jax.tree_util.register_dataclass

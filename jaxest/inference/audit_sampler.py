@@ -18,6 +18,7 @@ from jaxest.core.problem import Problem
 from jaxest.core.simulate import draw
 from jaxest.inference.audit_findings import Finding, owners
 from jaxest.inference.rows import scores
+from jaxest.runtime.batch import take
 
 CHECKS = ("draws are possible", "score has mean zero", "information equality")
 
@@ -43,7 +44,7 @@ def _slopes(problem: Problem, _: Any, free: Array) -> tuple[Array, Array]:
     """The log density and the score of each row, or of the dataset."""
     problem = problem.replace(careful=True)
     if not problem.form.rowwise:
-        return jax.tree.map(lambda x: x[None], problem.value_and_grad(free))
+        return take(problem.value_and_grad(free), None)
     params = problem.params(free)
     outside = problem.row_faults(params, problem.columns).get("support", False)
     values = jnp.where(outside, -jnp.inf, problem.terms(params))

@@ -24,6 +24,7 @@ from jaxest.inference.guards import require_estimate
 from jaxest.inference.quantity import arguments
 from jaxest.inference.refits import first_model
 from jaxest.inference.traced import Request, Traced
+from jaxest.runtime.batch import take
 from jaxest.solvers.derivatives import slopes_along
 
 _ROWS_AT_ONCE = 64
@@ -106,7 +107,7 @@ class Prediction(Result):
         flat = lambda params, constants, row: _at_row(
             fn, layout.build(params, constants), row
         ).ravel()
-        return Traced.of(flat, *arguments(self.fit), jax.tree.map(lambda x: x[0], self._rows))
+        return Traced.of(flat, *arguments(self.fit), take(self._rows, 0))
 
     def __getstate__(self) -> dict[str, Any]:
         self._limits(0.95)
@@ -207,11 +208,11 @@ def _quantiles(problem: Problem, solution: Solution, shared: tuple[Any, ...]) ->
     def quantiles(row: Any) -> Any:
         def one(number: Array) -> Any:
             free = solution.free + root @ jax.random.normal(key_for(key, number, 0), root.shape[1:])
-            design = jax.tree.map(lambda x: x[None], row)
+            design = take(row, None)
             drawn = draw(problem.model(problem.params(free)), key_for(key, number, 1), 1, design)
             if isinstance(drawn, dict) and isinstance(design, dict):
                 drawn = {name: x for name, x in drawn.items() if x is not design.get(name)}
-            return jax.tree.map(lambda x: x[0], drawn)
+            return take(drawn, 0)
 
         pick = lambda x: jnp.moveaxis(jnp.sort(x.astype(float), 0)[ranks], 0, -1)
         return jax.tree.map(pick, jax.vmap(one)(numbers))

@@ -23,6 +23,7 @@ from jaxest.models.mixture_arguments import as_components
 from jaxest.models.mixture_base import Labelled, given_model
 from jaxest.models.mixture_components import total_over
 from jaxest.models.mixture_starts import completed, started
+from jaxest.runtime.batch import take
 from jaxest.runtime.tracing import is_tracer, namespace
 
 
@@ -194,7 +195,7 @@ class HMM(Labelled):
             seen = ~jnp.stack([_absent(x) for x in jax.tree.leaves(rows)]).any(0)
             # A step that was observed stands in for the others, which then get no weight.
             source = jnp.where(seen, jnp.arange(len(seen)), jnp.argmax(seen))
-            rows = jax.tree.map(lambda x: x[source], rows)
+            rows = take(rows, source)
         return _Steps(rows, jnp.ravel(first) > 0, seen, shape)
 
     def _folded(self, steps: _Steps) -> tuple[Lanes, Any, Any, Array]:
@@ -269,7 +270,7 @@ class HMM(Labelled):
             if steps.seen is not None:
                 index = jnp.nonzero(steps.seen, size=len(steps.seen))[0]
                 index = index[jnp.arange(len(index)) % jnp.maximum(steps.seen.sum(), 1)]
-                rows = jax.tree.map(lambda x: x[index], rows)
+                rows = take(rows, index)
             parts, shares = started(parts, rows, key)
         if self.parts.unplaced and self.transition is None:
             order = parts.order()

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxest.core.columns import as_arrays, is_frame
 from jaxest.core.errors import DataError
+from jaxest.runtime.batch import take
 from jaxest.runtime.tracing import is_array, namespace
 
 
@@ -29,7 +30,7 @@ class Sequences(NamedTuple):
         else:
             edges = [*np.flatnonzero(first), len(first)]
             parts = list(map(slice, edges[:-1], edges[1:]))
-        return [jax.tree.map(lambda x, part=part: x[part], self.rows) for part in parts]
+        return [take(self.rows, part) for part in parts]
 
 
 def lists_sequences(data: Any, vectors: bool) -> bool:

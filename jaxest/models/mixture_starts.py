@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxest.core.layout import Layout, Params, fields_of, params_of, with_params
 from jaxest.models.mixture_components import Components, Stack, row_density
 from jaxest.numerics.jaxprs import equations
+from jaxest.runtime.batch import take
 from jaxest.solvers.control import choose
 from jaxest.solvers.derivatives import expand
 from jaxest.solvers.linalg import cholesky_pair
@@ -55,7 +56,7 @@ def started(components: Components, rows: Any, key: Array) -> tuple[Components, 
     def on_cluster(blank: Any, pooled: Any, member: Array, possible: Any = 1) -> Params:
         weights = lambda blend: possible * (member + blend * jnp.maximum(member.mean(), 1 / size))
         tries, valid = jax.vmap(lambda b: _fitted(blank, pooled, rows, weights(b), key))(_BLENDS)
-        best = jax.tree.map(lambda x: x[jnp.argmax(valid)], tries)
+        best = take(tries, jnp.argmax(valid))
         return choose(valid.any(), best, params_of(pooled))
 
     if not stack:
@@ -97,7 +98,7 @@ def _thinned(rows: Any) -> Any:
         return rows
     offsets = (np.arange(_MOST_ROWS) * 0.6180339887) % 1  # clear of any pattern in the order
     index = ((np.arange(_MOST_ROWS) + offsets) * size / _MOST_ROWS).astype(int)
-    return jax.tree.map(lambda x: x[index], rows)
+    return take(rows, index)
 
 
 def _fitted(blank: Any, hint: Any, rows: Any, weights: Array, key: Array) -> tuple[Params, Array]:
@@ -107,7 +108,7 @@ def _fitted(blank: Any, hint: Any, rows: Any, weights: Array, key: Array) -> tup
     reached, count = jnp.cumsum(weights), min(len(weights), _CLUSTER_ROWS)
     targets = (np.arange(count) + 0.5) / count * reached[-1]
     index = jnp.minimum(jnp.searchsorted(reached, targets, "right"), len(weights) - 1)
-    rows, found = jax.tree.map(lambda x: x[index], rows), reached[-1] > 0
+    rows, found = take(rows, index), reached[-1] > 0
     if blank.defines("start"):
         model = completed(blank, rows, key)
         gaps = {n: x for n, x in params_of(hint).items() if n not in params_of(model)}
@@ -160,7 +161,7 @@ def _scores(model: Any, rows: Any) -> Array:
     free = layout.evaluable(values)
     if not 0 < layout.free_size <= _MOST_SCORES:
         return jax.vmap(density, (None, 0))(free, rows)[:, None]
-    row = jax.tree.map(lambda x: x[0], rows)
+    row = take(rows, 0)
     reverse = _mode(lambda u: density(u, row), free) == "reverse"
     return jax.vmap((jax.grad if reverse else jax.jacfwd)(density), (None, 0))(free, rows)
 

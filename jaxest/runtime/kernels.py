@@ -7,10 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxest.runtime.mesh import on_host
-from jaxest.runtime.tracing import tracing
+from jaxest.runtime.tracing import is_double, tracing
 
 Kernel = Callable[..., Any]
 
@@ -52,7 +51,7 @@ def _parcelled(kernel: Kernel) -> Kernel:
         small, large, end = [jnp.zeros(0)], [], 0
         places: list[tuple] = []
         for leaf in map(jnp.asarray, leaves):
-            if leaf.size <= _PARCEL_SIZE and small[0].dtype == np.float64:
+            if leaf.size <= _PARCEL_SIZE and is_double():
                 small.append(leaf.ravel().astype(float))
                 places.append((end, end := end + leaf.size, leaf.shape, leaf.dtype))
             else:

@@ -21,6 +21,11 @@ def namespace() -> Any:
     return jnp if tracing() else np
 
 
+def is_double() -> bool:
+    """Whether JAX computes in float64."""
+    return jax.dtypes.canonicalize_dtype(float) == np.float64
+
+
 def is_array(x: Any) -> bool:
     """Whether `x` is a NumPy or JAX array or scalar."""
     return isinstance(x, (np.ndarray, np.generic, jax.Array))

@@ -17,7 +17,7 @@ from jaxest.core.errors import DataError, EstimationWarning, ModelError
 from jaxest.core.keys import key_for
 from jaxest.core.model import Model
 from jaxest.core.simulate import draw
-from jaxest.runtime.tracing import is_array
+from jaxest.runtime.tracing import is_array, is_double
 from jaxest.studies.checkpoint import Chunk
 from jaxest.studies.estimators import Estimate, Estimator, required_arguments
 from jaxest.studies.measures import Outcome, joined
@@ -26,11 +26,6 @@ from jaxest.studies.reading import Request, read_result, standardised
 from jaxest.studies.truth import Targets, Truth, blinded
 
 _FITTING = 2**32 - 1  # no condition has this number, so no dataset shares the estimators' key
-
-
-def is_double() -> bool:
-    """Whether this process computes in float64."""
-    return jax.dtypes.canonicalize_dtype(float) == np.float64
 
 
 class Condition(NamedTuple):

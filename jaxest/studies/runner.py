@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxest.runtime.lanes import progress_bar
+from jaxest.runtime.tracing import is_double
 from jaxest.studies.checkpoint import Checkpoint, Chunk
-from jaxest.studies.plan import Plan, is_double
+from jaxest.studies.plan import Plan
 
 Task = tuple[int, int, int]  # a condition, its first replicate, and the one to stop before
 
