@@ -1,5 +1,7 @@
 """The verdict on seeded random problems, and on each way that a fit can fail."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -216,19 +218,67 @@ def test_rounding_noise_near_a_limit_is_not_a_maximum():
     np.testing.assert_allclose(fits.params["mean"], counts.mean(1), 1e-5)
 
 
+class SkewNormal(jx.Model):  # every dataset's likelihood is stationary at a slant of zero
+    loc: jax.Array = 0.0
+    scale: jax.Array = jx.param(jx.positive)
+    slant: jax.Array = 0.5
+
+    def log_prob(self, x):
+        z = (x - self.loc) / self.scale
+        return jnp.log(2 / self.scale) + stats.norm.logpdf(z) + stats.norm.logcdf(self.slant * z)
+
+
 def test_a_point_of_inflection_is_passed():
-    class SkewNormal(jx.Model):  # every dataset's likelihood is stationary at a slant of zero
-        loc: jax.Array = 0.0
-        scale: jax.Array = jx.param(jx.positive)
-        slant: jax.Array = 0.5
-
-        def log_prob(self, x):
-            z = (x - self.loc) / self.scale
-            return (
-                jnp.log(2 / self.scale) + stats.norm.logpdf(z) + stats.norm.logcdf(self.slant * z)
-            )
-
     x = scipy.stats.skewnorm.rvs(-3, size=(20, 200), random_state=0)
     fits = jx.mle(SkewNormal(), x, batched=True)
     found = [scipy.stats.skewnorm.fit(one, -3)[0] for one in x]
     np.testing.assert_allclose(fits.params["slant"], found, 1e-3)
+
+
+def test_a_low_peak_beside_a_point_of_inflection_is_found():
+    x = np.random.default_rng(0).normal(size=(4000, 200))
+    skew = np.abs(scipy.stats.skew(x, 1))
+    x = x[(skew > 2e-3) & (skew < 1e-2)]
+    fits = jx.mle(SkewNormal(slant=0.0), x, batched=True)
+    normal = scipy.stats.norm.logpdf(x.T, x.mean(1), x.std(1)).sum(0)
+    assert len(x) > 100 and (fits.status == jx.Status.MAXIMUM).all()
+    assert (np.abs(fits.loglik - normal) > 1e-8).all()
+
+
+@pytest.mark.parametrize("constraint", [jx.real, jx.positive])
+def test_a_very_flat_peak_is_no_limit(constraint):
+    class Flat(jx.Model):
+        a: jax.Array = jx.param(constraint)
+        b: jax.Array = 0.0
+
+        def log_likelihood(self, data):
+            order, centre, height = data
+            return -height * ((self.a - centre) ** 2) ** (order / 2) - (self.b - 1) ** 2 / 2
+
+    cases = np.array(list(itertools.product((4, 6, 8), (0.5, 3, 40), (1e-3, 1, 1e3))))
+    fits = quietly(jx.mle, Flat(a=1.7), cases, batched=True)
+    np.testing.assert_array_equal(fits.status, jx.Status.NOT_IDENTIFIED)
+    np.testing.assert_allclose(fits.params["a"], cases[:, 1], atol=0.2)
+    np.testing.assert_allclose(fits.se["b"], 1, 1e-6)
+
+
+def test_a_frontier_with_the_wrong_skew_is_on_the_boundary():
+    """Waldman (1982): the fit is then the normal one. The intercept gets there only slowly."""
+
+    class Frontier(jx.Model):
+        intercept: jax.Array = 0.0
+        inefficiency: jax.Array = jx.param(jx.positive)
+        noise: jax.Array = jx.param(jx.positive)
+
+        def log_prob(self, y):
+            scale, slant = jnp.hypot(self.inefficiency, self.noise), self.inefficiency / self.noise
+            z = (y - self.intercept) / scale
+            return jnp.log(2 / scale) + stats.norm.logpdf(z) + stats.norm.logcdf(-slant * z)
+
+    y = np.random.default_rng(0).normal(size=(100, 300))
+    y = y[scipy.stats.skew(y, 1) > 0.03]
+    fits = quietly(jx.mle, Frontier(), y, batched=True)
+    np.testing.assert_array_equal(fits.status, jx.Status.BOUNDARY)
+    np.testing.assert_array_equal(fits.params["inefficiency"], 0)
+    np.testing.assert_allclose(fits.params["intercept"], y.mean(1), atol=0.05)
+    assert "Nor is there one for intercept" in fits.message[0]

@@ -76,7 +76,9 @@ def describe(problem: Problem, solution: Solution) -> str:
         case Reason.UNBOUNDED:
             return _unbounded(problem, solution) + _NO_ERRORS
         case Reason.RUNS_OFF | Reason.LIMIT | Reason.RIDGE:
-            parts = (part(problem, solution) for part in (_runs_off, _limits, _edges, _ridge))
+            parts = (
+                part(problem, solution) for part in (_runs_off, _limits, _edges, _tied, _ridge)
+            )
             rest = ((solution.marks == Mark.REGULAR) & ~problem.layout.held).any()
             return " ".join(filter(None, parts)) + " The other standard errors hold." * int(rest)
         case Reason.EXHAUSTED:
@@ -233,6 +235,11 @@ def _edges(problem: Problem, solution: Solution) -> str:
     ]
     what = listing([f"{slot.name} ceases to be {slot.constraint}" for slot in slots])
     return f"The likelihood is highest on the boundary, where {what}. No Wald errors apply to it."
+
+
+def _tied(problem: Problem, solution: Solution) -> str:
+    tied = [problem.layout.names[k] for k in _marked(solution, Mark.UNKNOWN)]
+    return f"Nor is there one for {listing(tied, 12)}, tied to that limit." if tied else ""
 
 
 def _ridge(problem: Problem, solution: Solution) -> str:

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxest.core.problem import Problem
 from jaxest.estimate.climb import after
+from jaxest.estimate.flanks import Flanks, flanks_of
 from jaxest.estimate.solution import Reason, Settings, Solution, among, moved
 from jaxest.estimate.verdict import Stop, persistent, read_path
 from jaxest.estimate.walls import Walls
@@ -27,9 +28,12 @@ from jaxest.solvers.newton import Ascent, Outcome, ascend, looseness
 # pulls aim at where that ended. If the model's rounding noise drowns one of them, a last stage
 # holds the travelling coordinates where the free climb left them, and solves for the rest.
 # A verdict needs three stops, so a third that drowns is tried again with a firmer pull.
-_FREE, _RETURN, _FIRMER, _HOLD, _END = 0, 1, 6, 7, 8
-_STRENGTHS = np.array([0, 3e-2, 1e-2, 1e-4, 1e-6, 1e-8, 1e-3, 1e-2])
+# Last come free climbs from the flanks. If one gains, all starts again from its end.
+_FREE, _RETURN, _FIRMER, _HOLD, _LEFT, _RIGHT, _END = 0, 1, 6, 7, 8, 9, 10
+_STRENGTHS = np.array([0, 3e-2, 1e-2, 1e-4, 1e-6, 1e-8, 1e-3, 1e-2, 0, 0])
 _STAGE_STEPS = 400
+_FLANK_STEPS = 100
+_GAIN, _MOST_GAINS = 1e-6, 2
 
 
 class _Pull(NamedTuple):
@@ -55,13 +59,16 @@ class _State(NamedTuple):
     recorded: Array
     final: Stop
     iterations: Array
+    flanks: Flanks
+    gains: Array  # how often all has started again
 
 
 def _penalised(
     problem: Problem, state: _State, pull: _Pull, budget: Array, tol: Array
 ) -> tuple[Ascent, Array]:
     """One stage's ascent, with the penalty taken off its value; and the unpenalised sharpness."""
-    strength, free = jnp.asarray(_STRENGTHS)[state.stage], state.stage == _FREE
+    strength = jnp.asarray(_STRENGTHS)[state.stage]
+    free = strength == 0
     barrier = lambda u: strength * jnp.sum(jnp.log(state.walls.gaps(problem, u)))
 
     def evaluate(u: Array, basis: Array) -> Local:
@@ -83,7 +90,7 @@ def _penalised(
         evaluate,
         state.point,
         jnp.asarray(problem.layout.logarithmic),
-        jnp.where(free, budget, _STAGE_STEPS),
+        jnp.select([state.stage == _FREE, free], [budget, _FLANK_STEPS], _STAGE_STEPS),
         jnp.where(free, tol, jnp.maximum(1e-5, tol) * jnp.sqrt(strength)),
         wary=free,
     )
@@ -120,6 +127,43 @@ def _next_stage(state: _State, outcome: Array, good: Array) -> Array:
     )
 
 
+def _anew(state: _State, gained: Array, point: Array) -> _State:
+    """The state that starts all again from higher ground, if that was `gained`."""
+    zero, flanks = jnp.zeros((), int), Flanks.none(point)
+    fresh = state._replace(
+        stage=zero + _FREE, point=point, recorded=zero, flanks=flanks, gains=state.gains + 1
+    )
+    return choose(gained & (state.gains < _MOST_GAINS), fresh, state)
+
+
+def _after_path(problem: Problem, state: _State, on_path: Array) -> _State:
+    """At the end of a whole path that met no wall, go on to its flanks if it has any."""
+    stops, unpulled = state.stops, state.unpulled
+    whole = on_path & (state.stage == _END) & (state.recorded >= 3)
+    whole &= (state.walls.signs == 0).all() & (unpulled.reason != Reason.UNBOUNDED)
+    # On the way to a limit the gains shrink. One that grew was a leap off a point of inflection.
+    earlier, later = jnp.diff(stops.objective)
+    leapt = whole & (later > earlier) & (stops.objective[-1] > unpulled.objective + _GAIN)
+    flanks = flanks_of(problem, stops, state.pull.scale, whole & ~leapt)
+    aside = state._replace(stage=jnp.array(_LEFT), point=flanks.start(0), flanks=flanks)
+    return _anew(choose(flanks.found(), aside, state), leapt, stops.free[-1])
+
+
+def _after_flank(state: _State, ascent: Ascent, noise: Array) -> _State:
+    """Start again from a climb that gained, or else note whether it came back."""
+    flanks, peak = state.flanks, ascent.outcome == Outcome.PEAK
+    best = jnp.maximum(state.final.objective, state.unpulled.objective)
+    gained = ascent.value > best + 10 * noise + jnp.where(peak, -1e-9, _GAIN)
+    gained &= among(ascent.outcome, Outcome.PEAK, Outcome.LEVEL, Outcome.EXHAUSTED)
+    state = state._replace(
+        stage=state.stage + 1,
+        point=flanks.start(1),
+        iterations=state.iterations + ascent.iterations,
+        flanks=flanks._replace(enclosed=flanks.enclosed & flanks.within(ascent.point, 0.5)),
+    )
+    return _anew(state, gained, ascent.point)
+
+
 def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Solution:
     """The solution with its final reason, and a mark on each element."""
     layout = problem.layout
@@ -135,10 +179,14 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
         return choose(state.stage == _RETURN, home, choose(state.stage == _HOLD, hold, state.pull))
 
     def run_stage(state: _State) -> _State:
-        stage, walls, pull = state.stage, state.walls, state.pull
         ascent, own = _penalised(problem, state, pull_of(state), budget, settings.tol)
+        noise = _noise(problem, ascent.point) if layout.logarithmic.any() else jnp.zeros(())
+        on_path = _after_path(problem, advance(state, ascent, own, noise), state.stage < _LEFT)
+        return choose(state.stage < _LEFT, on_path, _after_flank(state, ascent, noise))
+
+    def advance(state: _State, ascent: Ascent, own: Array, noise: Array) -> _State:
+        stage, walls, pull = state.stage, state.walls, state.pull
         point, outcome, strength = ascent.point, ascent.outcome, jnp.asarray(_STRENGTHS)[stage]
-        noise = _noise(problem, point) if layout.logarithmic.any() else jnp.zeros(())
         drowned = (outcome == Outcome.PEAK) & (noise * looseness(ascent.basis, logarithmic) > 0.01)
         outcome = jnp.where(drowned & (stage == _FREE), Outcome.LEVEL, outcome)
         ascent = ascent._replace(outcome=outcome)
@@ -182,8 +230,9 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
         point = jnp.where(following == _HOLD, unpulled.free, point)
         count = state.recorded + good
         return _State(
-            following, point, pull, walls, unpulled, stops, count, final, reached.iterations
-        )
+            following, point, pull, walls, unpulled, stops, count, final, reached.iterations,
+            state.flanks, state.gains,
+        )  # fmt: skip
 
     walls, zero = Walls.none(problem), jnp.zeros(())
     blank = Stop(solution.free, solution.values, solution.basis, walls.signs, zero, zero, zero > 0)
@@ -191,7 +240,7 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
         jnp.where(solution.reason == Reason.LEVEL, _RETURN, _FREE), solution.free,
         _Pull(solution.free, jnp.ones(size)), walls, solution,
         jax.tree.map(lambda x: jnp.stack([x] * 3), blank), jnp.zeros((), int), blank,
-        solution.iterations,
+        solution.iterations, Flanks.none(solution.free), jnp.zeros((), int),
     )  # fmt: skip
     state = lax.while_loop(lambda s: s.stage < _END, run_stage, state)
 
@@ -201,7 +250,9 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
         slopes = slopes_along(gaps, final.free, jnp.eye(size), problem.form.mode)
         closing = state.stops.gaps[-1] < 0.3 * state.stops.gaps[-2]
         pressing = ((slopes != 0) & closing[:, None]).any(0)
-    reason, marks = read_path(problem, state.stops, state.pull.scale, pressing)
+    reason, marks = read_path(
+        problem, state.stops, state.pull.scale, pressing, state.flanks.enclosed
+    )
 
     # The path must end as high as the free climb did, or it has slid to some other peak.
     best, slack = state.unpulled.objective, 30 * size * state.stops.strength[-1]

@@ -26,13 +26,24 @@ class Stop(NamedTuple):
 
 
 def persistent(positions: Array, scale: Array, strengths: Array) -> Array:
-    """A convergent coordinate's moves are in proportion to the penalty, and shrink with it."""
+    """A convergent coordinate's moves are in proportion to the penalty, and shrink with it.
+
+    Short moves in inverse proportion to a faint one show only a tilt, and not where it leads.
+    """
     earlier, later = jnp.abs(jnp.diff(positions, axis=0))
-    return (later >= 0.3 * earlier) & (later > jnp.maximum(1e-3, 30 * strengths[1]) * scale)
+    tilted = (later > 20 * earlier) & (later < scale) & (strengths[-1] < 1e-5)
+    long = later > jnp.maximum(1e-3, 30 * strengths[1]) * scale
+    return (later >= 0.3 * earlier) & long & ~tilted
 
 
-def read_path(problem: Problem, stops: Stop, scale: Array, pressing: Array) -> tuple[Array, Array]:
-    """The reason and the marks. `pressing` marks the coordinates that a closing wall involves."""
+def read_path(
+    problem: Problem, stops: Stop, scale: Array, pressing: Array, enclosed: Array
+) -> tuple[Array, Array]:
+    """The reason and the marks.
+
+    `pressing` marks the coordinates that a closing wall involves. A path that is `enclosed` by
+    lower ground heads for no limit, however it moves.
+    """
     layout = problem.layout
     lower, upper = layout.bounds
     natural = lambda u: layout.ravel(problem.params(u))
@@ -41,8 +52,10 @@ def read_path(problem: Problem, stops: Stop, scale: Array, pressing: Array) -> t
     )
     before, variance = jnp.sum(factors**2, -1)
     unstable = ~(jnp.abs(variance - before) <= 0.2 * variance) & ~layout.held
+    # What runs off has a variance like 1 / strength. What follows it to a finite end has less.
+    surging = variance > before * (stops.strength[-2] / stops.strength[-1]) ** 0.6
 
-    moving = persistent(stops.free, scale, stops.strength)
+    moving = persistent(stops.free, scale, stops.strength) & ~enclosed
     elements, coordinates = layout.owners
     spread = lambda flags: jnp.zeros(len(layout.slots), bool).at[coordinates].max(flags)[elements]
     running, limited = spread(moving & ~layout.logarithmic), spread(moving & layout.logarithmic)
@@ -50,7 +63,7 @@ def read_path(problem: Problem, stops: Stop, scale: Array, pressing: Array) -> t
     reach = jnp.sqrt(variance * stops.strength[-1]) * link_slope(stops.values[-1], lower, upper)
     at_limit = ~jnp.isfinite(linked[-1])  # rounding has closed the gap
     bounded = np.isfinite(lower) | np.isfinite(upper)
-    drifting = (unstable | bounded) & (running | limited)
+    drifting = (surging | bounded) & (running | limited)
     drifting &= persistent(linked, reach, stops.strength) | at_limit
     drifting &= ~layout.held
     up = jnp.where(at_limit, linked[-1] > 0, linked[-1] > linked[-2])
@@ -59,18 +72,19 @@ def read_path(problem: Problem, stops: Stop, scale: Array, pressing: Array) -> t
     on_wall = jax.jvp(natural, (stops.free[-1],), (pressing * 1.0,))[1] != 0
     edge = (on_wall | limited & ~explained) & ~layout.held
 
+    follows = unstable & ~surging & limited.any()
     marks = jnp.select(
-        [drifting & running & ~bounded, drifting, edge, unstable],
+        [drifting & running & ~bounded, drifting, edge, follows, unstable],
         [
             jnp.where(up, Mark.RISES, Mark.FALLS),
             jnp.where(up, Mark.AT_UPPER, Mark.AT_LOWER),
             Mark.EDGE,
+            Mark.UNKNOWN,
             Mark.FLAT,
         ],
         Mark.REGULAR,
     )
-    # What only follows a neighbour to its limit keeps a steady variance.
-    runs_off = (running & (unstable | ~limited.any())).any()
+    runs_off = (running & surging).any()
     reason = jnp.select(
         [runs_off, limited.any() | pressing.any(), unstable.any(), stops.peak[-1]],
         [Reason.RUNS_OFF, Reason.LIMIT, Reason.RIDGE, Reason.PEAK],
