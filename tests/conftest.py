@@ -11,6 +11,12 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 import jax
 import pytest
 
+from jaxest.runtime import lanes
+
+if jax.__version_info__[:2] == (0, 11):
+    # With those flags this version rewrites all of a chunk's results for each item.
+    lanes._MAX_CHUNK = 64
+
 
 @pytest.fixture(autouse=True, scope="module")
 def _free_compiled_code():
