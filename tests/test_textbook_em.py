@@ -97,7 +97,7 @@ def test_plain_em_is_the_textbook_sequence():
         first, second = (1 - pi) * a * x ** (a - 1), pi * b * (1 - x) ** (b - 1)
         w = second / (first + second)
         pi, a, b = w.mean(), -(1 - w).sum() / ((1 - w) @ np.log(x)), -w.sum() / (w @ np.log1p(-x))
-    with pytest.warns(jx.EstimationWarning, match="out of iterations after 3"):
+    with pytest.warns(jx.EstimationWarning, match="stopped after 3 iterations"):
         fit = jx.em(START, x, accelerate=False, max_iter=3)
     np.testing.assert_allclose([fit.params[name] for name in ("pi", "a", "b")], [pi, a, b], 1e-12)
     assert fit.status == jx.Status.NOT_CONVERGED

@@ -262,6 +262,25 @@ def test_a_very_flat_peak_is_no_limit(constraint):
     np.testing.assert_allclose(fits.se["b"], 1, 1e-6)
 
 
+def test_a_slow_rise_to_a_limit_is_not_unbounded():
+    class GeneralisedGamma(jx.Model):  # its scale goes to zero on the way to the lognormal
+        scale: jax.Array = jx.param(jx.positive)
+        shape: jax.Array = jx.param(jx.positive)
+        power: jax.Array = jx.param(jx.positive)
+
+        def log_prob(self, y):
+            z = jnp.log(y / self.scale)
+            height = jnp.log(self.power / y) - jax.scipy.special.gammaln(self.shape / self.power)
+            return height + self.shape * z - jnp.exp(self.power * z)
+
+    logs = np.random.default_rng(0).normal(size=(40, 100))
+    logs = logs[scipy.stats.skew(logs, 1) > 0.1]
+    fits = quietly(jx.mle, GeneralisedGamma(), np.exp(logs), batched=True)
+    supremum = (scipy.stats.norm.logpdf(logs.T, logs.mean(1), logs.std(1)) - logs.T).sum(0)
+    assert not np.isin(fits.status, [jx.Status.MAXIMUM, jx.Status.NO_FINITE_MAXIMUM]).any()
+    np.testing.assert_allclose(fits.loglik, supremum - 0.5, atol=0.5)
+
+
 def test_a_frontier_with_the_wrong_skew_is_on_the_boundary():
     """Waldman (1982): the fit is then the normal one. The intercept gets there only slowly."""
 

@@ -83,8 +83,10 @@ def describe(problem: Problem, solution: Solution) -> str:
             return " ".join(filter(None, parts)) + " The other standard errors hold." * int(rest)
         case Reason.EXHAUSTED:
             return (
-                f"The fit ran out of iterations after {int(solution.iterations)}, before it "
-                "reached a maximum. Raise max_iter, or try a better start." + _NO_ERRORS
+                f"The fit stopped after {int(solution.iterations)} iterations, before it reached a "
+                "maximum. Raise max_iter, or try a better start. If some estimates are extreme, "
+                "they are creeping towards a simpler model: fit that one, or reparameterise."
+                + _NO_ERRORS
             )
     return _FIXED_TEXT[reason] + _NO_ERRORS
 

@@ -153,7 +153,7 @@ def _after_flank(state: _State, ascent: Ascent, noise: Array) -> _State:
     """Start again from a climb that gained, or else note whether it came back."""
     flanks, peak = state.flanks, ascent.outcome == Outcome.PEAK
     best = jnp.maximum(state.final.objective, state.unpulled.objective)
-    gained = ascent.value > best + 10 * noise + jnp.where(peak, -1e-9, _GAIN)
+    gained = (ascent.value > best + jnp.where(peak, -1e-9, _GAIN)) & (noise < _GAIN / 1000)
     gained &= among(ascent.outcome, Outcome.PEAK, Outcome.LEVEL, Outcome.EXHAUSTED)
     state = state._replace(
         stage=state.stage + 1,

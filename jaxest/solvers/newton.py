@@ -109,6 +109,7 @@ class _State(NamedTuple):
     was_steady: Array
     obstacle: Array
     ceiling: Array  # a little above the last height at which a logarithm was loose
+    surplus: Array  # the recent gains, less what is negligible for the distance in the logarithms
 
 
 class _Trial(NamedTuple):
@@ -235,18 +236,24 @@ def ascend(
         loosest = looseness(next_basis, logarithmic)
         blocked = (obstacle == Outcome.BLOCKED) & ~step.pure
         leeway = jnp.where(spent | blocked | (loosest == 0), 1, jnp.maximum(lax.rsqrt(loosest), 1))
+        # Across a narrow valley the gradient is steep, however little is gained along it.
+        travel = jnp.max(jnp.where(logarithmic, jnp.abs(point - old.site.point), 0))
+        rise = jnp.where(first, 0, jnp.minimum(local.value - old.site.local.value, 1))
+        surplus = 0.9 * old.surplus + rise - 0.03 * travel
+        funnel = (far > 5 * _FAR) & ~first | (far > _FAR) & (before.iterations > 200)
         runaway = (
             ((resolution > _UNRESOLVED * leeway) & (peak | spent | (slope < 30)))
             | (spent & stuck & (obstacle == Outcome.BLOCKED) & huge)
-            | ((far > 5 * _FAR) | (local.value > 1e100)) & ~first
+            | ((local.value > 1e100) & ~first)
             | ((jnp.max(sharpness) > 1e100) & (local.value > 0))
-            | ((far > _FAR) & (before.iterations > 200))  # down a funnel, in short steps
+            | (funnel & (surplus >= 0))
         )
         adrift = exposed & trial.finite & (jnp.abs(trial.ratio - 1.25) > 1)
         loose = (loosest > LOOSE) & (step.gain < 1 / LOOSE)
         ceiling = jnp.where(loose, local.value + 4 / LOOSE, old.ceiling)
         iterations = before.iterations + 1
-        outcome = jnp.where(iterations >= max_iter, Outcome.EXHAUSTED, Outcome.RUNNING)
+        exhausted = (iterations >= max_iter) | (far > 5 * _FAR) & ~first
+        outcome = jnp.where(exhausted, Outcome.EXHAUSTED, Outcome.RUNNING)
         for applies, ending in (  # the last that applies wins
             (spent, jnp.where(stuck, obstacle, Outcome.LEVEL)),
             (adrift, Outcome.LEVEL),
@@ -272,13 +279,14 @@ def ascend(
         )
         gain = jnp.where(vault, step.gain, gain_of(local, z))
         return _State(
-            ascent, site, scale, radius, next_trial, gain, step.pure, steady, obstacle, ceiling
-        )
+            ascent, site, scale, radius, next_trial, gain, step.pure, steady, obstacle, ceiling,
+            surplus,
+        )  # fmt: skip
 
     ascent, no = Ascent.before(start), jnp.zeros((), bool)
     zero, eye = ascent.value, ascent.basis
     site = _Site(start, Local(zero, ascent.sharpness, eye), eye, eye)
     obstacle = ascent.outcome + Outcome.STALLED
     scale = jnp.ones_like(start)
-    state = _State(ascent, site, scale, zero, start, zero, no, no, obstacle, zero - jnp.inf)
+    state = _State(ascent, site, scale, zero, start, zero, no, no, obstacle, zero - jnp.inf, zero)
     return lax.while_loop(lambda s: s.ascent.outcome == Outcome.RUNNING, iterate, state).ascent
