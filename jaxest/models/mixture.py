@@ -17,6 +17,7 @@ from jaxest.models.hmm_recursions import log_sum, safe_log
 from jaxest.models.mixture_arguments import as_components
 from jaxest.models.mixture_base import Labelled, given_model
 from jaxest.models.mixture_starts import started
+from jaxest.numerics.vector_math import vectorised
 
 _DELEGATED = ("sample", "expected_value", "log_cdf", "log_sf", "in_support")
 
@@ -95,8 +96,9 @@ class Mixture(Labelled):
         odds = jnp.exp(joint - top[None])
         total = odds.sum(0)
         shares = odds * (weights / total)[None]
-        loglik = jnp.sum(weights * (top + jnp.log(total)))
-        return loglik, (shares.sum(1), statistics(shares))
+        # Reading `joint` here also keeps the exponential from overwriting it, one number at a time.
+        terms = jnp.where(top == -jnp.inf, joint[0], top + vectorised(jnp.log)(total))
+        return jnp.sum(weights * terms), (shares.sum(1), statistics(shares))
 
     def m_step(self, stats: Any) -> Self:
         counts, own = stats
