@@ -44,6 +44,16 @@ def test_separation_agrees_with_linear_programming():
     )
 
 
+def test_separation_is_named_where_rounding_cuts_the_path_short():
+    rng = np.random.default_rng(0)
+    x = np.stack([np.ones((100, 16)), rng.normal(size=(100, 16)), np.tile(range(16), (100, 1))], -1)
+    x[..., 2] = x[..., 2] < 3
+    y = np.tile([1.0, 1, 1, *[0, 1] * 6, 0], (100, 1))  # the first three rows are a pure group
+    with jax.enable_x64(False):
+        fits = quietly(jx.mle, Logistic(beta=np.zeros(3)), {"x": x, "y": y}, batched=True)
+    np.testing.assert_array_equal(fits.status, jx.Status.NO_FINITE_MAXIMUM)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_units_order_and_weights_do_not_matter(seed):
     rng, data = np.random.default_rng(seed), lifetimes(20, seed)

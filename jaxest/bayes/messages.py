@@ -56,9 +56,9 @@ def describe(problem: Problem, entry: Any, method: str, diagnostics: dict[str, A
         case Finding.IMPROPER:
             along = f" along {layout.free_names[entry.culprit]}" if entry.culprit >= 0 else ""
             return (
-                f"The posterior is improper: it does not integrate, as its density does not fall "
-                f"off{along} within the range of floating-point numbers. Use a proper prior, or a "
-                "less vague one, for whatever the data leave undetermined."
+                f"The posterior does not integrate within the range of floating-point numbers, as "
+                f"its density does not fall off{along}. Either it is improper, or the prior is too "
+                "vague. Use a proper or a firmer prior for whatever the data leave undetermined."
             )
     advice = {
         Finding.PASSED: "",

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxest.core.problem import Problem
-from jaxest.estimate.verdict import Stop, persistent
+from jaxest.estimate.verdict import Stop, travelling
 from jaxest.solvers.control import when
 from jaxest.solvers.linalg import dot
 
-_FALL = 1e-7, 0.1  # half of all that there is on a side, but above rounding and still close by
+_FALL = 1e-7, 0.1  # a flank is half way down its side, but beyond rounding and no lower than this
 _RUNGS = 2.0 ** np.arange(-20, 9)  # in standard errors under the last pull
 
 
@@ -48,7 +48,7 @@ def flanks_of(problem: Problem, stops: Stop, scale: Array, needed: Array) -> Fla
     """The flanks of the last stop. A path that is regular, or heads for a limit, has none."""
     before, variance = jnp.sum(stops.basis[1:] ** 2, -1)
     centre, basis, move = stops.free[-1], stops.basis[-1], stops.free[-1] - stops.free[-2]
-    moving = persistent(stops.free, scale, stops.strength)
+    moving = travelling(problem, stops, scale)
     axis = jnp.argmax(jnp.where(moving.any(), moving * jnp.abs(move) / scale, variance / before))
     direction = jnp.where(moving.any(), moving * move, dot(basis, basis[axis]))
     direction *= jnp.sqrt(variance[axis]) / direction[axis]

@@ -16,7 +16,7 @@ from jaxest.core.problem import Problem
 from jaxest.estimate.climb import after
 from jaxest.estimate.flanks import Flanks, flanks_of
 from jaxest.estimate.solution import Reason, Settings, Solution, among, moved
-from jaxest.estimate.verdict import Stop, persistent, read_path
+from jaxest.estimate.verdict import Stop, read_path, travelling
 from jaxest.estimate.walls import Walls
 from jaxest.runtime.batch import take
 from jaxest.solvers.control import choose, when
@@ -174,8 +174,8 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
         least = jnp.where(logarithmic, 1, jnp.where(sharpest > 0, 1e-3 / sharpest, 0))
         distance = jnp.maximum(jnp.abs(state.point), least)
         home = _Pull(jnp.zeros(size), jnp.where(distance > 0, distance, 1))
-        travelling = persistent(state.stops.free, state.pull.scale, state.stops.strength)
-        hold = _Pull(state.point, jnp.where(travelling, 1, 1e4) * state.pull.scale)
+        moving = travelling(problem, state.stops, state.pull.scale)
+        hold = _Pull(state.point, jnp.where(moving, 1, 1e4) * state.pull.scale)
         return choose(state.stage == _RETURN, home, choose(state.stage == _HOLD, hold, state.pull))
 
     def run_stage(state: _State) -> _State:
@@ -242,8 +242,12 @@ def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Soluti
         jax.tree.map(lambda x: jnp.stack([x] * 3), blank), jnp.zeros((), int), blank,
         solution.iterations, Flanks.none(solution.free), jnp.zeros((), int),
     )  # fmt: skip
-    state = lax.while_loop(lambda s: s.stage < _END, run_stage, state)
+    return _concluded(problem, solution, lax.while_loop(lambda s: s.stage < _END, run_stage, state))
 
+
+def _concluded(problem: Problem, solution: Solution, state: _State) -> Solution:
+    """The verdict of a path that has ended, or the free climb's if the path failed."""
+    size = problem.layout.free_size
     final, pressing = state.final, jnp.zeros(size, bool)
     if problem.careful:
         gaps = lambda u: state.walls.gaps(problem, u)

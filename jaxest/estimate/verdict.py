@@ -1,6 +1,6 @@
 """Read the verdict off the last stops of a path of fading penalties."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,15 +25,21 @@ class Stop(NamedTuple):
     peak: Array
 
 
-def persistent(positions: Array, scale: Array, strengths: Array) -> Array:
+def _persistent(positions: Array, scale: Array, strengths: Array, margin: Any = 30) -> Array:
     """A convergent coordinate's moves are in proportion to the penalty, and shrink with it.
 
     Short moves in inverse proportion to a faint one show only a tilt, and not where it leads.
     """
     earlier, later = jnp.abs(jnp.diff(positions, axis=0))
     tilted = (later > 20 * earlier) & (later < scale) & (strengths[-1] < 1e-5)
-    long = later > jnp.maximum(1e-3, 30 * strengths[1]) * scale
+    long = later > jnp.maximum(1e-3, margin * strengths[1]) * scale
     return (later >= 0.3 * earlier) & long & ~tilted
+
+
+def travelling(problem: Problem, stops: Stop, scale: Array) -> Array:
+    """The free coordinates that keep moving. A logarithm's error can far exceed its `scale`."""
+    margin = np.where(problem.layout.logarithmic, 30, 3)
+    return _persistent(stops.free, scale, stops.strength, margin)
 
 
 def read_path(
@@ -55,7 +61,7 @@ def read_path(
     # What runs off has a variance like 1 / strength. What follows it to a finite end has less.
     surging = variance > before * (stops.strength[-2] / stops.strength[-1]) ** 0.6
 
-    moving = persistent(stops.free, scale, stops.strength) & ~enclosed
+    moving = travelling(problem, stops, scale) & ~enclosed
     elements, coordinates = layout.owners
     spread = lambda flags: jnp.zeros(len(layout.slots), bool).at[coordinates].max(flags)[elements]
     running, limited = spread(moving & ~layout.logarithmic), spread(moving & layout.logarithmic)
@@ -64,7 +70,7 @@ def read_path(
     at_limit = ~jnp.isfinite(linked[-1])  # rounding has closed the gap
     bounded = np.isfinite(lower) | np.isfinite(upper)
     drifting = (surging | bounded) & (running | limited)
-    drifting &= persistent(linked, reach, stops.strength) | at_limit
+    drifting &= _persistent(linked, reach, stops.strength) | at_limit
     drifting &= ~layout.held
     up = jnp.where(at_limit, linked[-1] > 0, linked[-1] > linked[-2])
     # A matrix can turn singular, or two ordered values meet, with no element at a limit.

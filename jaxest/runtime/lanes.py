@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from jaxest.runtime.kernels import Kernel, call, compiled
 from jaxest.runtime.mesh import is_spread
-from jaxest.runtime.tracing import tracing
+from jaxest.runtime.tracing import is_double, tracing
 
 _MAX_CHUNK = 1024
 _CHUNK_WORK = 1 << 19  # numbers per pass over a chunk; a chunk then takes some milliseconds
@@ -128,9 +128,12 @@ def run_items(
     if bar is not None and bar.n == 0:
         bar.unpause()  # compiling is not long work
 
+    double = is_double()
+
     def work(first: int) -> int:
         count = min(stride, size - first)
-        parts = jax.tree.leaves(launch(first, count))
+        with jax.enable_x64(double):  # the caller's context does not reach other threads
+            parts = jax.tree.leaves(launch(first, count))
         for whole, part in zip(jax.tree.leaves(results), parts, strict=True):
             whole[first : first + count] = np.asarray(part)[:count]
         return count

@@ -110,6 +110,7 @@ class _State(NamedTuple):
     obstacle: Array
     ceiling: Array  # a little above the last height at which a logarithm was loose
     surplus: Array  # the recent gains, less what is negligible for the distance in the logarithms
+    last_widths: Array  # the basis's diagonal, when there was last a gain worth the name
 
 
 class _Trial(NamedTuple):
@@ -222,6 +223,10 @@ def ascend(
         )
         steady = trial.accepted & trial.steady
         peak = step.pure & close & steady & (long_enough | old.was_steady)
+        # Far out on a plateau, the slope rounds to zero while the curvature rounds to a constant.
+        widths = next_basis.diagonal()
+        last_widths = jnp.where(first | (step.gain > _QUIET**2 / 2), widths, old.last_widths)
+        melted = (widths > 12 * last_widths) & (widths * before.sharpest > eps**-0.22)
         tiny = jnp.maximum(decrement, before.decrement) <= jnp.maximum(tol, resolution)
         cramped = (step.gain <= rounding) | (next_trial == point).all()
         spent = jnp.where(step.pure, old.pure & ~trial.steady & tiny, cramped)
@@ -257,7 +262,7 @@ def ascend(
         for applies, ending in (  # the last that applies wins
             (spent, jnp.where(stuck, obstacle, Outcome.LEVEL)),
             (adrift, Outcome.LEVEL),
-            (peak, Outcome.PEAK),
+            (peak, jnp.where(wary & melted.any(), Outcome.LEVEL, Outcome.PEAK)),
             (runaway, Outcome.RUNAWAY),
             (first & ~trial.finite, Outcome.NO_SLOPE),
             (first & ~jnp.isfinite(local.value), Outcome.NO_VALUE),
@@ -280,7 +285,7 @@ def ascend(
         gain = jnp.where(vault, step.gain, gain_of(local, z))
         return _State(
             ascent, site, scale, radius, next_trial, gain, step.pure, steady, obstacle, ceiling,
-            surplus,
+            surplus, last_widths,
         )  # fmt: skip
 
     ascent, no = Ascent.before(start), jnp.zeros((), bool)
@@ -288,5 +293,7 @@ def ascend(
     site = _Site(start, Local(zero, ascent.sharpness, eye), eye, eye)
     obstacle = ascent.outcome + Outcome.STALLED
     scale = jnp.ones_like(start)
-    state = _State(ascent, site, scale, zero, start, zero, no, no, obstacle, zero - jnp.inf, zero)
+    state = _State(
+        ascent, site, scale, zero, start, zero, no, no, obstacle, zero - jnp.inf, zero, scale
+    )
     return lax.while_loop(lambda s: s.ascent.outcome == Outcome.RUNNING, iterate, state).ascent
