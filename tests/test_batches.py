@@ -109,3 +109,14 @@ def test_batched_em_under_jit_and_grad():
     rates = DATA["event"][:3].sum(1) / time.sum(1)
     np.testing.assert_allclose(value, rates.sum())
     np.testing.assert_allclose(gradient[:, 0], -rates / time.sum(1))
+
+
+def test_every_thread_follows_the_callers_precision():
+    x = 1000 + np.random.default_rng(0).normal(size=(50, 40))
+    jax.config.update("jax_enable_x64", False)
+    try:
+        with jax.enable_x64(True):
+            fits = jx.mle(jx.Normal(), x, batched=True)
+    finally:
+        jax.config.update("jax_enable_x64", True)
+    np.testing.assert_allclose(fits.params["loc"], x.mean(1), 1e-12)

@@ -169,5 +169,6 @@ def describe_slopes(problem: Problem, values: np.ndarray) -> str:
     return (
         f"The log-likelihood is finite, but its derivatives in {listing(names)} are NaN or "
         f"infinite{where}. Replace the offending input before the operation that meets it: "
-        "jnp.log(jnp.where(x > 0, x, 1)), not jnp.where(x > 0, jnp.log(x), 0)."
+        "jnp.log(jnp.where(x > 0, x, 1)), not jnp.where(x > 0, jnp.log(x), 0). If an exp "
+        "nearly overflows there, work in logs."
     )

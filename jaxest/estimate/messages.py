@@ -36,7 +36,8 @@ _FIXED_TEXT = {
     ),
     Reason.BLOCKED: (
         "Every step uphill from this point gives NaN or infinity. Give the parameters "
-        "constraints that keep the likelihood defined, or try another start."
+        "constraints that keep the likelihood defined, or try another start. If an exp overflows "
+        "or a probability rounds to one, work in logs, as jx.special.log_sigmoid does."
     ),
     Reason.BAD_M_STEP: (
         "An M-step lowered the log-likelihood or made it NaN, which a correct EM step never does. "

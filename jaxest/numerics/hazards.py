@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jaxest.numerics.jaxprs import apply, equations, rewrite, run
+from jaxest.numerics.quotients import SOUND, quotient_rule
 
 _SINGULAR = {
     "mul", "div", "pow", "integer_pow", "square", "sqrt", "rsqrt", "cbrt", "log", "log1p", "exp",
@@ -54,9 +55,11 @@ def with_finite_derivatives(fn: Callable[..., Any]) -> Callable[..., Any]:
         zero = jnp.zeros((), still[0].dtype)
         first = lambda t: jax.jvp(along, (t,), (zero + 1,))
         (value, slope), (_, bend) = jax.jvp(first, (zero,), (zero + 1,))
-        regular = jnp.isfinite(value) & jnp.isfinite(slope) & jnp.isfinite(bend)
+        regular = jnp.isfinite(value)
+        if equation.primitive.name not in SOUND:
+            regular &= jnp.isfinite(slope) & jnp.isfinite(bend)
         harmless = [jnp.where(regular, x, 0.5) for x in inputs]
-        return [jnp.where(regular, apply(equation, harmless)[0], value)]
+        return [jnp.where(regular, quotient_rule(equation, harmless, varying)[0], value)]
 
     return rewrite(fn, rule)
 

@@ -4,6 +4,7 @@ For doubles XLA calls the C library one element at a time, which is most of the 
 likelihood. These versions are plain arithmetic, accurate to a few ulps.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,8 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jaxest.numerics.jaxprs import apply, enter_custom_jvp, rewrite
+from jaxest.numerics.jaxprs import enter_custom_jvp, rewrite
+from jaxest.numerics.quotients import as_log, as_log1p, as_power, quotient_rule
 from jaxest.numerics.special.elementary import LOG_ROOT_TWO_PI, horner
 from jaxest.numerics.special.gamma import stirling_error_beyond_one
 from jaxest.numerics.special.rules import piecewise
@@ -45,18 +47,18 @@ def _log(x: Array, remainder: Any = None) -> Array:
     return top / jnp.where(x > 0, below, 1)
 
 
-@jax.custom_jvp
+@as_log
 def log(x: Array) -> Array:
     return _log(x)
 
 
-@jax.custom_jvp
+@as_log1p
 def log1p(x: Array) -> Array:
     total = jnp.maximum(1 + x, -1)  # the maximum keeps (1 + x) - 1 from being simplified to x
     return _log(total, x - (total - 1))
 
 
-@jax.custom_jvp
+@functools.partial(as_power, log=log)
 def power(x: Array, y: Array) -> Array:
     """x ** y. Its relative error is a few ulps times the size of its logarithm."""
     size, whole = jnp.abs(x), y == jnp.round(y)
@@ -93,12 +95,6 @@ def erf(x: Array) -> Array:
 
 
 erf.defjvps(lambda dx, _, x: dx * (_ERF[0] * jnp.exp(-x * x)))
-log.defjvps(lambda dx, _, x: dx / x)
-log1p.defjvps(lambda dx, _, x: dx / (1 + x))
-power.defjvps(
-    lambda dx, _, x, y: dx * (y * power(x, jnp.where(y == 0, 1, y) - 1)),
-    lambda dy, value, x, y: dy * (value * log(jnp.where(x == 0, 1, x))),
-)
 _REPLACEMENTS: dict[str, Any] = {
     "log": log,
     "log1p": log1p,
@@ -116,9 +112,9 @@ def vector_rule(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> l
     double = lambda x: jnp.result_type(x) == jnp.float64
     if any(varying) and name in _REPLACEMENTS and all(map(double, inputs)):
         return [_REPLACEMENTS[name](*jnp.broadcast_arrays(*inputs))]
-    return apply(equation, inputs)
+    return quotient_rule(equation, inputs, varying)
 
 
 def vectorised(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn` with these functions wherever the argument depends on its first argument, a row."""
-    return rewrite(fn, vector_rule) if jax.default_backend() == "cpu" else fn
+    return rewrite(fn, vector_rule if jax.default_backend() == "cpu" else quotient_rule)

@@ -216,9 +216,10 @@ def ascend(
         resolution = eps * norm(jnp.where(step.pure, spacing, sharpness * point))
         long_enough = before.decrement > 10 * dither
         yet_to_drift = decrement * trial.drift / jnp.maximum(before.decrement, dither)
-        close = (
-            (decrement <= jnp.maximum(tol / 10, resolution))
-            | ((yet_to_drift <= tol / 3) & (decrement**2 <= tol))
+        # A step that leaves most of its slope behind shows a wrong curvature, and not noise.
+        short = dot(gradient, point - old.site.point) > before.decrement**2 / 2
+        close = (decrement <= jnp.maximum(tol / 10, resolution)) | ~short & (
+            ((yet_to_drift <= tol / 3) & (decrement**2 <= tol))
             | (trial.quiet & long_enough & (decrement > before.decrement / 2))  # only noise is left
         )
         steady = trial.accepted & trial.steady
