@@ -58,8 +58,8 @@ def test_a_curvature_that_is_wrong_inside_a_loop_certifies_no_peak():
             add = lambda total, _: (total + Softplus.log_prob(self, row), None)
             return jax.lax.scan(add, 0.0, length=1)[0]
 
-    fit = quietly(jx.mle, Looped(beta=np.zeros(2)), with_an_outlier(1e6))
-    assert not fit.converged
+    datasets = [with_an_outlier(value) for value in np.geomspace(1e4, 1e7, 12)]
+    assert not quietly(jx.mle, Looped(beta=np.zeros(2)), datasets, batched=True).converged.any()
 
 
 def test_a_row_of_tiny_density_keeps_its_pull():
