@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,6 +12,7 @@ from jaxest.bayes.target import apply
 from jaxest.core.problem import Problem
 from jaxest.estimate.solution import Status
 from jaxest.runtime.batch import Batch
+from jaxest.runtime.traced import Traced
 
 
 class Finding(IntEnum):
@@ -64,14 +65,14 @@ class Answer(abc.ABC):
     def atom_count(self) -> int:
         """About how many points `atoms` gives for a dataset."""
 
-    def atoms_of(self, rows: np.ndarray, fn: Callable[[Any], Any] | None) -> Atoms:
+    def atoms_of(self, rows: np.ndarray, fn: Traced | None) -> Atoms:
         """The atoms of `fn(model)`; of the model's own elements if `fn` is None."""
         atoms = self.atoms(rows)
         if fn is None:
             return atoms
         return Atoms(apply(self.problems, self.members[rows], atoms.values, fn), atoms.weights)
 
-    def moments_of(self, rows: np.ndarray, fn: Callable[[Any], Any]) -> np.ndarray:
+    def moments_of(self, rows: np.ndarray, fn: Traced) -> np.ndarray:
         """The mean and the standard deviation of `fn(model)`: (rows, 2, elements)."""
         return np.stack(moments(self.atoms_of(rows, fn)), 1)
 

@@ -19,7 +19,9 @@ from jaxest.core.keys import key_for
 from jaxest.core.layout import Params
 from jaxest.core.problem import Problem, weighted_sum
 from jaxest.runtime.batch import Batch, take
-from jaxest.runtime.kernels import call
+from jaxest.runtime.code import fingerprint_of, is_built_in
+from jaxest.runtime.kernels import call_current
+from jaxest.runtime.traced import Traced
 
 Rule = Callable[[Any, Any, Callable[..., Any]], tuple[Any, Any]]
 _DRAWS = 1 << 16
@@ -111,7 +113,7 @@ def _log_evidence(problem: Problem, posterior: Any, params: Params) -> tuple[Arr
 def update(problem: Problem, rule: Rule) -> Update:
     """One conjugate update. It can be traced and differentiated."""
 
-    def total(fn: Callable[[Any], Any]) -> Any:
+    def total(fn: Traced) -> Any:
         rows = lambda columns: jax.vmap(lambda row: fn(problem.form.assemble(row)))(columns)
         summed = lambda terms, weights: weighted_sum(jnp.asarray(terms, float), weights)
         return problem.total(lambda c, w: jax.tree.map(lambda terms: summed(terms, w), rows(c)))
@@ -190,14 +192,14 @@ class Conjugate(Answer):
         grid = self._integrated
         return grid if grid and (grid.finding[rows] == Finding.PASSED).all() else None
 
-    def moments_of(self, rows: np.ndarray, fn: Callable[[Any], Any]) -> np.ndarray:
+    def moments_of(self, rows: np.ndarray, fn: Traced) -> np.ndarray:
         grid = self._grid(rows)
         return grid.moments_of(rows, fn) if grid else super().moments_of(rows, fn)
 
     def atoms(self, rows: np.ndarray, fine: bool = True) -> Atoms:
         if grid := self._grid(rows):
             return grid.atoms(rows, fine)
-        draws = call(_draw, self.family(rows), self.key)
+        draws = call_current(_draw, self.family(rows), self.key)
         values = self._filled(rows, list(draws) if isinstance(draws, tuple) else [draws], 1)
         return Atoms(values, np.full(values.shape[:2], 1 / _DRAWS))
 
@@ -212,7 +214,9 @@ def conjugate_update(
     problems: Batch[Problem], members: np.ndarray, rule: Rule, key: np.ndarray
 ) -> Conjugate:
     """The exact posteriors. UNRESOLVED marks data on which the pair is not conjugate after all."""
-    found, finding = problems.map(_checked(rule), members, members)
+    first = problems.member(0).groups[0]
+    code = None if is_built_in(rule) else fingerprint_of(_checked(rule), first)
+    found, finding = problems.map(_checked(rule), members, members, code)
     mean, sd = np.full((2, *found.point.shape), np.nan)
     answer = Conjugate(
         problems, members, mean, sd, found.log_evidence, finding, {}, rule, found, key

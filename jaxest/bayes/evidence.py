@@ -26,6 +26,7 @@ from jaxest.estimate.fit import Fit
 from jaxest.estimate.mle import announce as announce_fit
 from jaxest.estimate.mle import mle
 from jaxest.runtime.batch import Batch
+from jaxest.runtime.kernels import call_current
 
 _MOST_ROUNDS = 12
 
@@ -134,7 +135,6 @@ class Evidence(Model):
         return jnp.stack([update(problem, self.rule).log_evidence for problem in problems])[group]
 
 
-@jax.jit
 def _log_priors(evidence: Evidence, points: Array) -> Array:
     return jax.vmap(evidence.log_priors)(points)
 
@@ -150,7 +150,7 @@ def _with_atoms(evidence: Evidence, result: Posterior) -> Evidence:
     logs = np.stack(
         [np.pad(np.log(w), (0, length - len(w)), constant_values=-1e4) for _, w in found]
     )
-    offsets = logs + ledger.log_evidence[:, None] - np.asarray(_log_priors(evidence, points))
+    offsets = logs + ledger.log_evidence[:, None] - call_current(_log_priors, evidence, points)
     return evidence.replace(points=points, offsets=offsets)
 
 

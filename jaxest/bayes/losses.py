@@ -12,7 +12,7 @@ from scipy.special import expit
 from jaxest.bayes.answer import Atoms
 
 Quantiles = Callable[[np.ndarray], np.ndarray]  # both ways of shape (datasets, any, elements)
-_ESTIMATE_NAMES = {"estimate", "est", "action", "a", "decision", "d", "delta", "guess"}
+_ESTIMATE_NAMES = ("estimate", "action")
 
 
 def quantiles_of(atoms: Atoms) -> Quantiles:
@@ -67,8 +67,7 @@ def _ordered(loss: Callable[..., Any]) -> Callable[..., Any]:
         first = next(iter(inspect.signature(loss).parameters), "")
     except ValueError:
         return loss
-    swapped = first in _ESTIMATE_NAMES or first.endswith("hat")
-    return (lambda value, estimate: loss(estimate, value)) if swapped else loss
+    return (lambda value, estimate: loss(estimate, value)) if first in _ESTIMATE_NAMES else loss
 
 
 def minimisers(atoms: Atoms, loss: Callable[..., Any]) -> np.ndarray:

@@ -56,9 +56,21 @@ def _advance(task: Task, chain: _Chain, options: tuple[Array, ...]) -> tuple[Arr
         value = problem.objective(problem.params(free)) + rest
         return jnp.where(value < jnp.inf, value, -jnp.inf)
 
-    if problem.form.sequential and problem.form.mode == "forward":  # a loop has no transpose
-        plain, height = height, jax.custom_jvp(height)
-        height.defjvp(lambda x, dx: (plain(*x), jax.jacfwd(plain)(*x) @ dx[0]))
+    def height_jvp(white: tuple[Array], move: tuple[Array]) -> tuple[Array, Array]:
+        """The problem knows which mode of differentiation each of its terms allows."""
+        rest = lambda x: log_rest(problem, place(x), chain.box)  # type: ignore[arg-type]
+        (free, extra), (shift, change) = jax.jvp(rest, white, move)
+        value, gradient = problem.value_and_grad(free)
+        return jnp.where(
+            value + extra < jnp.inf, value + extra, -jnp.inf
+        ), gradient @ shift + change
+
+    modes = [term.mode for term in problem.penalties] + [
+        problem.form.mode
+    ] * problem.form.sequential
+    if "forward" in modes:  # a loop has no transpose
+        height = jax.custom_jvp(height)
+        height.defjvp(height_jvp)
     kernel, origin = nuts.build_kernel(), jnp.zeros_like(chain.point)
     begin, update, finish = dual_averaging_adaptation(acceptance)
 

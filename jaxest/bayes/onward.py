@@ -16,6 +16,7 @@ from jaxest.core.errors import ModelError
 from jaxest.core.model import Model, const
 from jaxest.core.prior import as_penalties
 from jaxest.core.problem import Problem
+from jaxest.runtime.kernels import call_current
 
 
 class BatchOfPriors(dict):
@@ -81,7 +82,7 @@ class Predictive(Model):
             jnp.asarray(given[p], form.leaves[k].dtype)
             for p, k in zip(paths, form.used, strict=True)
         ]
-        return _log_prob(self, columns)
+        return jnp.asarray(call_current(_log_prob, self, columns))
 
     def sample(self, key: Array, row: Any = None) -> Any:
         first, second = jax.random.split(key)
@@ -92,7 +93,6 @@ class Predictive(Model):
         return jnp.tensordot(self.weights, means, 1)
 
 
-@jax.jit
 def _log_prob(predictive: Predictive, columns: list[Array]) -> Array:
     form = predictive.problem.form
     shapes = [form.leaves[k].shape for k in form.used]

@@ -100,7 +100,7 @@ def intake_for(model: Any, data: Any, prior: Any, batched: Any, **options: Any) 
         raise DataError(f"There are {count} priors for {intake.size} datasets.")
     owner = np.zeros(count, int) if batch.places is None else batch.places.group
     groups = [
-        problem.replace(penalties=as_penalties(pick(owner == k), problem.layout))
+        problem.replace(penalties=as_penalties(pick(owner == k), problem.layout, 1))
         for k, problem in enumerate(batch.groups)
     ]
     return intake._replace(batch=dataclasses.replace(batch, groups=tuple(groups)), size=count)

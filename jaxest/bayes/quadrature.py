@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import itertools
 import warnings
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from jaxest.bayes.target import apply, evaluate, float_range
 from jaxest.core.errors import EstimationWarning
 from jaxest.core.problem import Problem
 from jaxest.runtime.batch import Batch, take
+from jaxest.runtime.traced import Traced
 
 FEW_PARAMETERS = 3  # up to which quadrature is the default
 MOST_PARAMETERS = 4
@@ -78,7 +78,7 @@ class Quadrature(Answer):
         found = evaluate(self.problems, self.members[rows], points, grid.box)
         return Atoms(found.values, normalised(found.height + slopes.sum(-1))[0])
 
-    def moments_of(self, rows: np.ndarray, fn: Callable[[Any], Any]) -> np.ndarray:
+    def moments_of(self, rows: np.ndarray, fn: Traced) -> np.ndarray:
         """A function can outgrow the grid of the parameters, and then gets one of its own."""
         values, weights = atoms = self.atoms_of(rows, fn)
         mean, sd = moments(atoms)
@@ -160,7 +160,7 @@ def _integrate(
     found: Survey,
     order: np.ndarray,
     nodes: int,
-    fn: Callable[[Any], Any] | None,
+    fn: Traced | None,
 ) -> _Pass:
     count, size = grid.centre.shape
     cube = (nodes,) * size

@@ -131,7 +131,7 @@ class Posterior(Quantity):
         """The posterior of `fn(model)`, or of the parameter or element with this name."""
         if not callable(fn):
             fn = _Element(self.layout, fn)
-        return Quantity(dataclasses.replace(self.marginals, fn=fn), self.batched)
+        return Quantity(self.marginals.of(fn), self.batched)
 
     def estimate(self, loss: Any = "mean", fn: Any = None, *, q: float | None = None) -> Any:
         """As `Quantity.estimate`; of `fn(model)` if that is given."""
@@ -314,7 +314,7 @@ class Posterior(Quantity):
 
 @dataclasses.dataclass(frozen=True)
 class _Element:
-    """A named part of the model as a function. Equal ones share their compiled code."""
+    """A named part of the model as a function."""
 
     layout: Layout
     name: str

@@ -12,8 +12,9 @@ import numpy as np
 
 from jaxest.bayes.answer import STATUS_OF, Answer, Atoms, slices
 from jaxest.bayes.losses import Quantiles, minimisers, quantiles_of, shortest
-from jaxest.bayes.target import apply
+from jaxest.bayes.target import apply, traced_function
 from jaxest.core.errors import check_level
+from jaxest.core.hooks import unchanged
 from jaxest.core.problem import Problem
 from jaxest.estimate.climb import climb
 from jaxest.estimate.fit import Fit
@@ -21,6 +22,7 @@ from jaxest.estimate.pipeline import Run
 from jaxest.estimate.solution import Settings, Solution, Status
 from jaxest.estimate.starts import begin
 from jaxest.runtime.batch import Batch
+from jaxest.runtime.fingerprint import Fingerprint
 
 _LOSSES = {
     "mean": ("mean", "squared", "squared_error", "quadratic", "l2"),
@@ -81,13 +83,32 @@ class Marginals:
     ledger: Ledger
     key: np.ndarray
     fn: Callable[[Any], Any] | None = None
+    fingerprint: Fingerprint | None = None
+
+    def of(self, fn: Callable[[Any], Any]) -> "Marginals":
+        """The posteriors of `fn(model)`, for the function as it stands now."""
+        traced = traced_function(self.problems.member(0).groups[0], fn)
+        found = dataclasses.replace(self, fn=fn, fingerprint=traced.fingerprint())
+        found.__dict__["traced"] = traced
+        return found
+
+    @functools.cached_property
+    def traced(self) -> Any:
+        """`fn`, traced again after a pickle."""
+        if self.fn is None:
+            return None
+        again = self.of(self.fn)
+        if self.fingerprint is not None:
+            unchanged(self.fingerprint, again.traced.fingerprint, "the function")
+        return again.traced
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "traced"}
 
     @functools.cached_property
     def form(self) -> Any:
         """The shapes of what `fn` returns."""
-        problem, fn = self.problems.member(0).groups[0], self.fn
-        assert fn is not None
-        return jax.eval_shape(lambda p: fn(p.model(p.layout.unravel(p.values))), problem)
+        return self.traced.shapes
 
     @property
     def size(self) -> int:
@@ -105,7 +126,9 @@ class Marginals:
         return found
 
     def from_atoms(self, summary: Callable[[Atoms], Any], answer: Answer, rows: np.ndarray) -> Any:
-        return self._in_pieces(lambda some: summary(answer.atoms_of(some, self.fn)), answer, rows)
+        return self._in_pieces(
+            lambda some: summary(answer.atoms_of(some, self.traced)), answer, rows
+        )
 
     def _in_pieces(self, summary: Callable[[Any], Any], answer: Answer, rows: np.ndarray) -> Any:
         pieces = slices(rows, answer.atom_count() * max(self.size, 2))
@@ -148,7 +171,7 @@ class Marginals:
         """The means and the standard deviations."""
         if self.fn is None:
             return np.stack([self.ledger.mean, self.ledger.sd], 1)
-        of_fn = lambda answer: functools.partial(answer.moments_of, fn=self.fn)
+        of_fn = lambda answer: functools.partial(answer.moments_of, fn=self.traced)
         return self.each(2, lambda answer, rows: self._in_pieces(of_fn(answer), answer, rows))
 
     def mode(self) -> tuple[np.ndarray, np.ndarray]:
@@ -167,7 +190,7 @@ class Marginals:
         exists = np.isin(fit.status, (Status.MAXIMUM, Status.BOUNDARY))
         usable = STATUS_OF[self.ledger.finding] > Status.NO_FINITE_MAXIMUM
         values = np.where(usable[:, None], fit.flat_params, np.nan)[:, None]
-        found = values if self.fn is None else apply(self.problems, members, values, self.fn)
+        found = values if self.fn is None else apply(self.problems, members, values, self.traced)
         return found, exists | ~usable
 
     def estimate(self, kind: str, q: float | None, loss: Any) -> np.ndarray:

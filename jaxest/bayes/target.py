@@ -1,7 +1,6 @@
 """The posterior density on an unconstrained scale, evaluated at many points of many datasets."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from jaxest.core.layout import Layout
 from jaxest.core.problem import Problem
 from jaxest.runtime.batch import Batch
 from jaxest.runtime.lanes import Load
+from jaxest.runtime.traced import Traced
 
 POINTS = 64  # evaluated together, so that one compiled kernel serves any number
 _TRIANGULAR = (
@@ -110,7 +110,11 @@ def _evaluate(task: Task, points: Array, _: None) -> tuple[Array, ...]:
 
 
 def _in_chunks(
-    problems: Batch[Problem], kernel: Any, members: np.ndarray, points: np.ndarray
+    problems: Batch[Problem],
+    kernel: Any,
+    members: np.ndarray,
+    points: np.ndarray,
+    shared: Any = None,
 ) -> Any:
     """`kernel` on `points[i]`, of any length, for the dataset `members[i]`."""
     count, length, size = points.shape
@@ -118,7 +122,7 @@ def _in_chunks(
     if length != chunks * POINTS:
         points = points[:, np.minimum(np.arange(chunks * POINTS), length - 1)]
     each = points.reshape(-1, POINTS, size)
-    found = tasks(problems, 1, 2).map(kernel, np.repeat(members, chunks), each)
+    found = tasks(problems, 1, 2).map(kernel, np.repeat(members, chunks), each, shared)
     return jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[2:])[:, :length], found)
 
 
@@ -133,21 +137,24 @@ def evaluate(
     return Evaluation(np.where(np.isfinite(height), height + stretch, -np.inf), loglik, values)
 
 
-@functools.lru_cache(maxsize=64)
-def _applied(fn: Callable[[Any], Any]) -> Any:
-    def applied(task: Task, values: Array, _: None) -> Array:
-        problem = task.problem
-        found = jax.vmap(lambda flat: fn(problem.model(problem.layout.unravel(flat))))(values)
-        return jnp.hstack([x.reshape(POINTS, -1).astype(float) for x in jax.tree.leaves(found)])
+def traced_function(problem: Problem, fn: Callable[[Any], Any]) -> Traced:
+    """`fn(model)` as it stands now, as a function of one dataset's flat values and constants."""
+    layout = problem.layout
+    problem.checked_fingerprints()  # the function may call the model's methods
+    of_values = lambda values, constants: fn(layout.build(layout.unravel(values), constants))
+    return Traced.of(of_values, problem.values, problem.constants)
 
-    return applied
+
+def _applied(task: Task, values: Array, fn: Traced) -> Array:
+    found = jax.vmap(lambda flat: fn(flat, task.problem.constants))(values)
+    return jnp.hstack([x.reshape(POINTS, -1).astype(float) for x in jax.tree.leaves(found)])
 
 
 def apply(
-    problems: Batch[Problem], members: np.ndarray, values: np.ndarray, fn: Callable[[Any], Any]
+    problems: Batch[Problem], members: np.ndarray, values: np.ndarray, fn: Traced
 ) -> np.ndarray:
-    """The elements of `fn(model)` at each of `values`, of shape (members, any, elements)."""
-    return _in_chunks(problems, _applied(fn), members, values)
+    """The elements of `fn` at each of `values`, of shape (members, any, elements)."""
+    return _in_chunks(problems, _applied, members, values, fn)
 
 
 def float_range(layout: Layout, box: np.ndarray) -> np.ndarray:

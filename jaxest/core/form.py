@@ -1,24 +1,26 @@
-"""What tracing a model on data of some shape reveals. It is found once and cached."""
+"""What tracing a model on data of some shape reveals. Equal traces give one form."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxest.core.errors import DataError, ModelError, listing
-from jaxest.core.latent import derived_uses, has_latent, places_nodes
-from jaxest.core.layout import Layout, Skeleton, params_of
+from jaxest.core.hooks import Hooks, is_rowwise, trace_hooks, unchanged
+from jaxest.core.latent import places_nodes
+from jaxest.core.layout import Layout, Skeleton
 from jaxest.numerics.jaxprs import equations, used_inputs
-from jaxest.solvers.derivatives import Mode
+from jaxest.runtime.code import is_built_in
+from jaxest.runtime.fingerprint import Fingerprint
+from jaxest.solvers.derivatives import Mode, mode_for
 
 MISSING_INDEX = -(2**31)  # stands for NaN in a column of whole numbers
+_MOST_FORMS = 256
 
 _BRANCHING = (
     "{name} uses an array's value in Python (an if, a while, and, or, max, float, math or NumPy), "
@@ -35,6 +37,35 @@ class Column(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: type
+
+
+class Recipe(NamedTuple):
+    """All that a form depends on, apart from the model's code."""
+
+    skeleton: Skeleton
+    structure: Any
+    leaves: tuple[Any, ...]  # a Column, or a Python value that is passed as it is
+    fixed: tuple
+    rows: int  # how many rows to trace a row model's whole-data methods with
+
+    @property
+    def arrays(self) -> list[int]:
+        return [k for k, leaf in enumerate(self.leaves) if isinstance(leaf, Column)]
+
+    def trace(self) -> Hooks:
+        """Trace the model's code as it stands now."""
+        model, arrays = self.skeleton.model(), self.arrays
+
+        def assemble(columns: list[Any]) -> Any:
+            given = dict(zip(arrays, columns, strict=True))
+            return self.structure.unflatten(given.get(k, x) for k, x in enumerate(self.leaves))
+
+        columns = [self.leaves[k] for k in arrays]
+        row, rows = (
+            [jax.ShapeDtypeStruct(lead + shape, dtype) for shape, dtype in columns]
+            for lead in ((), (self.rows,) * is_rowwise(model))
+        )
+        return trace_hooks(model, self.fixed, assemble, row, rows)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,6 +86,16 @@ class Form:
     approximate: bool = False  # whether the likelihood has a sum or quadrature that may be coarse
     refinement: int = 0  # how many times that has been given more nodes
     needs_start: bool = False  # whether the model's own start has a say
+    recipe: Recipe | None = None
+    fingerprint: Fingerprint | None = None  # of the model's code, unless all of it is jaxest's
+
+    def checked_fingerprints(self) -> list[Fingerprint]:
+        """Refuse to go on if the model's code is no longer what was traced."""
+        if self.recipe is None or self.fingerprint is None:
+            return []
+        return [
+            unchanged(self.fingerprint, lambda: self.recipe.trace().fingerprint, self.layout.title)
+        ]  # type: ignore[union-attr]
 
     def assemble(self, columns: Sequence[Any], lead: tuple[int, ...] = ()) -> Any:
         """A row, or with `lead` several, from the used columns. Zeros stand for the others."""
@@ -73,48 +114,14 @@ def is_missing(column: Any) -> Any:
     return column == MISSING_INDEX if column.dtype.kind == "i" else column != column
 
 
-def is_rowwise(model: Any) -> bool:
-    """Whether the model's likelihood is the sum of its `log_prob` over rows."""
-    return not (model.defines("log_likelihood") or model.defines("log_likelihood_terms"))
-
-
-def scalar(value: Any, method: str) -> Array:
-    """`value` as a scalar, or an error that explains what `method` should return."""
-    if value is None or isinstance(value, (tuple, list, dict)) or jnp.size(value) != 1:
-        found = f"shape {jnp.shape(value)}" if hasattr(value, "shape") else type(value).__name__
-        advice = (
-            "It gets one row, and jaxest sums over the rows. If a row is a vector, sum over its "
-            "elements; if the data hold several datasets, pass batched=True"
-            if method == "log_prob"
-            else "Sum its terms"
-        )
-        raise ModelError(f"{method} must return a scalar, but it returned {found}. {advice}.")
-    return jnp.reshape(value, ()).astype(float)
-
-
-def log_density(model: Any, data: Any, rowwise: bool) -> Array:
-    """The log density of a row, or of the whole data."""
-    if rowwise:
-        return scalar(model.log_prob(data), "log_prob")
-    if model.defines("log_likelihood"):
-        return scalar(model.log_likelihood(data), "log_likelihood")
-    return jnp.sum(model.log_likelihood_terms(data))
-
-
-def started(model: Any, data: Any, key: Array) -> Mapping[str, Any]:
-    """The parameters that the model's own `start` proposes."""
-    proposal = model.start(data, key)
-    if not hasattr(proposal, "defines"):
-        raise ModelError("start must return a model: use self.replace(name=value, ...).")
-    return {name: value for name, value in params_of(proposal).items() if value is not None}
-
-
-def analyse(
-    skeleton: Skeleton, structure: Any, leaves: tuple[Any, ...], fixed: tuple, rows: int
-) -> tuple[Form, int] | Exception:
+def analyse(recipe: Recipe) -> tuple[Form, int] | Exception:
     """The form and the size of its largest intermediate, or the error that tracing met."""
+    skeleton, structure, leaves, *_ = recipe
     try:
-        return _analyse(skeleton, structure, leaves, fixed, rows)
+        if _is_built_in(skeleton):
+            return _built_in_form(recipe)
+        hooks = recipe.trace()
+        return _form(_Traces(recipe, hooks.fingerprint, hooks))
     except _TRACING_ERRORS as error:
         failure = ModelError(_BRANCHING.format(name=type(skeleton.model()).__name__))
         failure.__cause__ = error
@@ -131,52 +138,34 @@ def analyse(
         return error
 
 
-@functools.lru_cache(maxsize=256)
-def _analyse(
-    skeleton: Skeleton, structure: Any, leaves: tuple[Any, ...], fixed: tuple, rows: int
-) -> tuple[Form, int]:
-    model = skeleton.model()
-    rowwise = is_rowwise(model)
-    arrays = tuple(k for k, leaf in enumerate(leaves) if isinstance(leaf, Column))
-    lead = (rows,) if rowwise else ()
-    shaped = lambda lead: [jax.ShapeDtypeStruct(lead + leaves[k][0], leaves[k][1]) for k in arrays]
-    blank = Form(None, structure, leaves, arrays, rowwise, False, False, 1, "mixed", False, 0)  # type: ignore[arg-type]
-    numbers, static = eqx.partition(model, eqx.is_array)
-    used = np.zeros(len(arrays), bool)
+@functools.lru_cache(maxsize=_MOST_FORMS)
+def _is_built_in(skeleton: Skeleton) -> bool:
+    return is_built_in(skeleton.model())
 
-    def trace(fn: Any, lead: tuple[int, ...], *args: Any) -> Any:
-        jaxpr, shapes = jax.make_jaxpr(
-            lambda args, columns: fn(*args, blank.assemble(columns)), return_shape=True
-        )(args, shaped(lead))
-        used[:] |= used_inputs(jaxpr.jaxpr)[len(jaxpr.jaxpr.invars) - len(arrays) :]
-        return jaxpr.jaxpr, shapes
 
-    shapes = {}
-    needs_start = model.revises_start or any(value is None for value in params_of(model).values())
-    if needs_start and model.defines("start"):
-        begin = lambda numbers, data: started(eqx.combine(numbers, static), data, jax.random.key(0))
-        shapes = {name: value.shape for name, value in trace(begin, lead, numbers)[1].items()}
-    layout = Layout(model, shapes, fixed)
-    values, constants = layout.split(jax.tree.leaves(model))
-    build = lambda values, constants: layout.build(layout.unravel(values), constants)
-    density = lambda v, c, data: log_density(build(v, c), data, rowwise)
-    jaxpr, _ = trace(density, (), values, constants)
-    for hook, whole in (("in_support", False), ("expected_stats", False), ("e_step", True)):
-        if model.defines(hook):
-            method = lambda v, c, data, hook=hook: getattr(build(v, c), hook)(data)
-            method = method if whole or rowwise else jax.vmap(method, (None, None, 0))
-            trace(method, lead if whole else (), values, constants)
-    if rowwise and has_latent(model):
-        trace(lambda v, c, row: derived_uses(build(v, c), row), (), values, constants)
+@functools.lru_cache(maxsize=_MOST_FORMS)
+def _built_in_form(recipe: Recipe) -> tuple[Form, int]:
+    return _form.__wrapped__(_Traces(recipe, None, recipe.trace()))
 
-    found = list(equations(jaxpr))
-    names = {equation.primitive.name for equation in found}
-    sequential = bool(names & {"scan", "while"})
-    mode: Mode = "mixed"
-    if "custom_vjp_call" in names:
-        mode = "reverse"
-    elif "while" in names or layout.free_size <= (8 if sequential else 3):
+
+@dataclasses.dataclass(frozen=True)
+class _Traces:
+    recipe: Recipe
+    fingerprint: Fingerprint | None
+    hooks: Hooks = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(maxsize=_MOST_FORMS)
+def _form(traces: _Traces) -> tuple[Form, int]:
+    recipe, (layout, needs_start, readers, _) = traces.recipe, traces.hooks
+    model, leaves, arrays = recipe.skeleton.model(), recipe.leaves, recipe.arrays
+    rowwise, operations = is_rowwise(model), readers[0].fingerprint.operations
+    inputs = [used_inputs(reader.closed.jaxpr) for reader in readers]
+    used = np.any([flags[len(flags) - len(arrays) :] for flags in inputs], 0)
+    sequential, mode = bool(operations & {"scan", "while"}), mode_for(operations)
+    if mode == "mixed" and layout.free_size <= (8 if sequential else 3):
         mode = "forward"
+    found = list(equations(readers[0].closed.jaxpr))
     sizes = [math.prod(getattr(v.aval, "shape", ())) for e in found for v in e.outvars]
     kept = tuple(k for k, needed in zip(arrays, used, strict=True) if needed)
     width = sum(math.prod(leaves[k].shape) for k in kept)
@@ -184,8 +173,9 @@ def _analyse(
     if approximate:  # each node needs room of its own
         width += max(sizes)
     form = Form(
-        layout, structure, leaves, kept, rowwise, model.accepts_missing, model.defines("canonical"),
-        model.default_restarts if needs_start else 1, mode, sequential,
+        layout, recipe.structure, leaves, kept, rowwise, model.accepts_missing,
+        model.defines("canonical"), model.default_restarts if needs_start else 1, mode, sequential,
         max(width, 1) + (layout.free_size if rowwise else 0), approximate, 0, needs_start,
+        recipe, traces.fingerprint,
     )  # fmt: skip
     return form, max(sizes, default=1)

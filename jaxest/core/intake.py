@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxest.core.columns import Unreadable, as_column, read
 from jaxest.core.errors import DataError, ModelError, listing
-from jaxest.core.form import is_rowwise
+from jaxest.core.hooks import is_rowwise
 from jaxest.core.layout import Skeleton
 from jaxest.core.model import Model
 from jaxest.core.padding import Table, cleaned, grouped, padded, stacked
@@ -17,6 +17,7 @@ from jaxest.core.problem import Problem
 from jaxest.core.reading import Reader
 from jaxest.core.sharding import divided, unmarked
 from jaxest.runtime.batch import Batch, Places
+from jaxest.runtime.code import check_code
 from jaxest.runtime.tracing import is_array, namespace
 
 _MAPPABLE = ("data", "model", "weights")
@@ -76,12 +77,13 @@ def take_in(
             "Define log_prob(row), with expected_stats(row) for EM, or remove the rows yourself."
         )
 
+    check_code(model)  # a model may hold a result, as a predictive distribution does
     leaves, structure = jax.tree.flatten(model)
     leaves = [np.float64(x) if type(x) is float else x for x in leaves]
     sizes = {"model": _model_count(leaves)} if "model" in mapped else {}
     skeleton = Skeleton.of(leaves, structure, len(sizes))
     fixed = () if fixed is None else (fixed,) if isinstance(fixed, str) else _names(fixed)
-    reader = Reader(skeleton, fixed, rowwise, int("data" in mapped and not ragged))
+    reader = Reader(skeleton, fixed, rowwise, int("data" in mapped and not ragged), {})
     take = lambda data, weights: _table(reader, data, weights, "weights" in mapped, as_given)
 
     if ragged:

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxest.core.errors import ModelError
 from jaxest.core.latent_domains import Finite, as_domain
 from jaxest.numerics.hazards import with_finite_derivatives
+from jaxest.runtime.kernels import call_current
 from jaxest.solvers.quadrature import Rule
 
 # `with refinement(level):` gives more nodes to every sum and quadrature traced inside it, however
@@ -61,7 +62,6 @@ def _rule(model: Any, row: Any) -> Rule:
         return place(lax.stop_gradient(numbers))
 
 
-@eqx.filter_jit
 def terms(model: Any, row: Any, points: Array) -> Array:
     """The complete-data log density at each node."""
     if not as_domain(model.latent(row)).discrete:
@@ -72,16 +72,19 @@ def terms(model: Any, row: Any, points: Array) -> Array:
     return jax.vmap(term, (None, 0))(numbers, points)
 
 
-@eqx.filter_jit
 def _joint(model: Any, row: Any) -> tuple[Array, Array]:
     points, log_weights = _rule(model, row)
     return points, terms(model, row, points) + log_weights
 
 
+def _marginal(model: Any, row: Any) -> Array:
+    return jax.nn.logsumexp(_joint(model, row)[1])
+
+
 def marginal_log_prob(model: Any, row: Any) -> Array:
     """The log density of a row, with the latent variable summed or integrated out."""
     row = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, (int, float)) else x, row)
-    return jax.nn.logsumexp(_joint(model, row)[1])
+    return jnp.asarray(call_current(_marginal, model, row))
 
 
 def conditional(model: Any, row: Any) -> tuple[Array, Array]:

@@ -29,19 +29,21 @@ class Field(NamedTuple):
     name: str
     constraint: Constraint
     shape: tuple[int, ...]  # as declared
+    stacked: bool = False  # whether an axis of components may come before that shape
 
 
 def fields_of(model: Any) -> list[tuple[Field, Any]]:
     """Each leaf of the model, unset parameters included, with its description."""
     found = []
     for path, leaf in jax.tree.flatten_with_path(model, is_leaf=lambda x: x is None)[0]:
-        node, words, constant, in_model = model, [], False, False
+        node, words, constant, in_model, stacked = model, [], False, False, False
         marks: Mapping[str, Any] = {}
         for key in path:
             if isinstance(key, jax.tree_util.GetAttrKey):
                 field = getattr(node, "__dataclass_fields__", {}).get(key.name)
                 marks, in_model = field.metadata if field else {}, isinstance(node, Model)
                 constant |= "constant" in marks
+                stacked |= "stacked" in marks
                 words += [] if "unprefixed" in marks else [key.name]
                 node = getattr(node, key.name)
             else:
@@ -56,7 +58,7 @@ def fields_of(model: Any) -> list[tuple[Field, Any]]:
         elif leaf is None and "constraint" in marks and not constant:
             role = "parameter"
         description = Field(
-            role, ".".join(words), marks.get("constraint", real), marks.get("shape", ())
+            role, ".".join(words), marks.get("constraint", real), marks.get("shape", ()), stacked
         )
         found.append((description, leaf))
     return found
@@ -117,6 +119,11 @@ class Layout:
                 raise DataError(f"Two parameters of the model are both named {field.name!r}.")
             self.unset += [field.name] if leaf is None else []
             shape = (shapes or {}).get(field.name, field.shape) if leaf is None else np.shape(leaf)
+            if field.shape and shape[-len(field.shape) if field.stacked else 0 :] != field.shape:
+                raise ModelError(
+                    f"{field.name} is declared with shape {field.shape}, but "
+                    f"{'start gives it' if leaf is None else 'its value has'} shape {shape}."
+                )
             try:
                 self.slots[field.name] = Slot(field.name, shape, field.constraint)
             except ValueError as error:
@@ -308,7 +315,14 @@ class Skeleton:
         describe = lambda x: (x.shape[lead:], x.dtype) if is_array(x) else (x,)
         return Skeleton(structure, tuple(map(describe, leaves)))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _skeleton, (Structure(self.structure), self.leaves)
+
     def model(self) -> Any:
         """A model of this structure, holding zeros."""
         leaves = [np.zeros(*leaf) if len(leaf) == 2 else leaf[0] for leaf in self.leaves]
         return jax.tree.unflatten(self.structure, leaves)
+
+
+def _skeleton(structure: Structure, leaves: tuple[Any, ...]) -> Skeleton:
+    return Skeleton(structure.treedef, leaves)

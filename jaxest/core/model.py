@@ -1,6 +1,7 @@
 """The base class of every model, and the markers for its fields."""
 
 import dataclasses
+import functools
 import inspect
 import numbers
 from collections.abc import Mapping, Sequence
@@ -12,11 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest.core.annotations import is_integer_array, is_setting, resolved
 from jaxest.core.columns import as_arrays
 from jaxest.core.constraints import Constraint, real
 from jaxest.core.errors import ModelError
 from jaxest.core.latent import has_latent, marginal_log_prob
-from jaxest.runtime.tracing import is_tracer
+from jaxest.runtime.kernels import call_current
+from jaxest.runtime.tracing import is_array, is_tracer
 
 
 def _as_value(value: Any, promote: bool = True) -> Any:
@@ -47,12 +50,22 @@ def _as_constant(value: Any) -> Any:
     return _as_value(value, promote=False)
 
 
+def _as_shaped(shape: tuple[int, ...], value: Any) -> Any:
+    """`value`, broadcast to a declared shape if it can be. A fit refuses any other."""
+    value = _as_value(value)
+    if not is_array(value) or value.ndim > len(shape):
+        return value
+    fits = all(own in (1, n) for own, n in zip(value.shape[::-1], shape[::-1], strict=False))
+    return jnp.broadcast_to(value, shape) if fits else value
+
+
 def param(
     constraint: Constraint = real, *, shape: int | Sequence[int] = (), default: Any = None
 ) -> Any:
     """Declare a parameter. Left out at construction it is unset, and a fit finds its start.
 
-    `shape` is needed only for an unset array that the model's `start` does not fill.
+    A declared `shape` holds whatever the default, the value given or the model's `start`: a
+    smaller value is broadcast to it. Without one, the parameter has the shape of its value.
     """
     if not isinstance(constraint, Constraint):
         raise ModelError(
@@ -61,7 +74,8 @@ def param(
         )
     shape = (shape,) if isinstance(shape, int) else tuple(shape)
     metadata = {"constraint": constraint, "shape": shape}
-    return eqx.field(converter=_as_value, default_factory=lambda: default, metadata=metadata)
+    convert = functools.partial(_as_shaped, shape) if shape else _as_value
+    return eqx.field(converter=convert, default_factory=lambda: default, metadata=metadata)
 
 
 def const(**options: Any) -> Any:
@@ -74,9 +88,18 @@ def inner(**options: Any) -> Any:
     return eqx.field(metadata={"unprefixed": True}, **options)
 
 
-def _is_static(annotation: Any) -> bool:
-    text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
-    return text.removesuffix(" | None") in ("int", "bool", "str")
+def _marks(annotation: Any) -> dict[str, Any]:
+    """What a field is that has only its annotation to say so."""
+    if is_setting(annotation):
+        return {"static": True, "converter": _as_setting}
+    if is_integer_array(annotation):
+        return {"constant": True, "converter": _as_constant}
+    return {"converter": _as_value}
+
+
+def _as_setting(value: Any) -> Any:
+    plain = value.tolist() if is_array(value) and not is_tracer(value) else value
+    return tuple(plain) if is_array(value) and isinstance(plain, list) else plain
 
 
 class Model(eqx.Module):
@@ -107,9 +130,8 @@ class Model(eqx.Module):
                     if field.default is dataclasses.MISSING:
                         field.default = inherited[name].default
                         field.default_factory = inherited[name].default_factory
-            if not field.metadata:
-                static = _is_static(annotation)
-                field.metadata = {"static": True} if static else {"converter": _as_value}
+            if not field.metadata.keys() & {"constraint", "constant", "unprefixed", "static"}:
+                field.metadata = {**_marks(resolved(annotation, cls)), **field.metadata}
             if field.default.__hash__ is None:  # dataclasses refuse an array as a default
                 field.default_factory = lambda value=field.default: value
                 field.default = dataclasses.MISSING
@@ -143,7 +165,7 @@ class Model(eqx.Module):
 
     def log_likelihood(self, data: Any) -> Array:
         """The total log-likelihood. Override it if rows are dependent or have own parameters."""
-        return _total(self, as_arrays(data))
+        return jnp.asarray(call_current(_total, self, as_arrays(data)))
 
     def log_likelihood_terms(self, data: Any) -> Array:
         """One term for each step of dependent data. They give the total, and robust errors."""
@@ -243,11 +265,7 @@ class Model(eqx.Module):
         return copy
 
 
-def total_log_likelihood(model: Model, data: Any) -> Array:
-    """The default `log_likelihood`: the sum of the model's terms, or of its rows."""
+def _total(model: Model, data: Any) -> Array:
     if model.defines("log_likelihood_terms"):
         return jnp.sum(model.log_likelihood_terms(data))
     return jnp.sum(jax.vmap(model.log_prob)(data))
-
-
-_total = eqx.filter_jit(total_log_likelihood)

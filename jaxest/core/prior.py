@@ -1,5 +1,6 @@
 """Priors as terms of the objective."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -11,19 +12,29 @@ import numpy as np
 from jax import Array
 
 from jaxest.core.errors import DataError
+from jaxest.core.hooks import MISFITS, unchanged
 from jaxest.core.layout import Layout, Params, Structure, params_of
 from jaxest.core.model import Model
+from jaxest.runtime.code import HoldsCode, check_code, is_built_in, trace
+from jaxest.runtime.fingerprint import Fingerprint
 from jaxest.runtime.tracing import is_array
+from jaxest.solvers.derivatives import Mode, mode_for
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Opaque:
-    """An object that JAX cannot see into. It may have changed, so it never equals a cached one."""
+    """An object that JAX cannot see into. The term's fingerprint shows if it has changed."""
 
     value: Any
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Opaque) and other.value is self.value
 
-class PriorTerm(eqx.Module):
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+class PriorTerm(eqx.Module, HoldsCode):
     """The log density of one entry of a prior, at the elements that it names."""
 
     numbers: list[Any]
@@ -31,6 +42,32 @@ class PriorTerm(eqx.Module):
     others: tuple[Any, ...] = eqx.field(static=True)
     key: Any = eqx.field(static=True)
     layout: Layout = eqx.field(static=True)
+    shapes: tuple[Any, ...] = eqx.field(static=True, default=())  # of `numbers`, for one dataset
+    fingerprint: Fingerprint | None = eqx.field(static=True, default=None)
+
+    @property
+    def mode(self) -> Mode:
+        return "mixed" if self.fingerprint is None else mode_for(self.fingerprint.operations)
+
+    def checked_fingerprints(self) -> list[Fingerprint]:
+        if self.fingerprint is None:
+            return []
+        return [unchanged(self.fingerprint, self.traced, f"the prior for {self.key}")]
+
+    def traced(self) -> Fingerprint:
+        """The fingerprint of the methods of the distribution that a fit or a posterior runs."""
+        numbers = [None if x is None else jax.ShapeDtypeStruct(*x) for x in self.shapes]
+        params = {n: jax.ShapeDtypeStruct(s.shape, float) for n, s in self.layout.slots.items()}
+        term = lambda numbers: dataclasses.replace(self, numbers=numbers)
+        found = trace(lambda numbers, params: term(numbers)(params, None), numbers, params)
+        total, prior = found.fingerprint, self.distribution
+        for hook, *args in (("log_cdf", 0.5), ("log_sf", 0.5), ("expected_value",)):
+            method = lambda x, hook=hook, args=args: getattr(term(x).distribution, hook)(*args)
+            with contextlib.suppress(*MISFITS):
+                if isinstance(prior, Model) and prior.defines(hook):
+                    other = trace(method, numbers).fingerprint
+                    total += dataclasses.replace(other, operations=frozenset())
+        return total
 
     @property
     def distribution(self) -> Any:
@@ -78,8 +115,10 @@ class PriorTerm(eqx.Module):
         return jnp.sum(density)
 
 
-def as_penalties(prior: Mapping[Any, Any] | None, layout: Layout) -> tuple[PriorTerm, ...]:
-    """A term for each entry of `prior`."""
+def as_penalties(
+    prior: Mapping[Any, Any] | None, layout: Layout, lead: int = 0
+) -> tuple[PriorTerm, ...]:
+    """A term for each entry of `prior`. `lead` axes of its arrays count datasets."""
     if prior is None:
         return ()
     if not isinstance(prior, Mapping):
@@ -103,7 +142,11 @@ def as_penalties(prior: Mapping[Any, Any] | None, layout: Layout) -> tuple[Prior
             tuple(None if is_array(x) else keep(x) for x in leaves),
             key,
             layout,
+            tuple((x.shape[lead:], x.dtype) if is_array(x) else None for x in leaves),
         )
+        if not is_built_in(distribution):
+            check_code(distribution)
+            term = dataclasses.replace(term, fingerprint=term.traced())
         for position in term.positions:
             covered[position] += 1
         terms.append(term)

@@ -3,28 +3,40 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest.core.form import Form, is_missing, log_density
+from jaxest.core.form import Form, is_missing
+from jaxest.core.hooks import log_density
 from jaxest.core.latent import refinement
 from jaxest.core.layout import Layout, Params
 from jaxest.numerics.hazards import indexes_fit, with_finite_derivatives
 from jaxest.numerics.vector_math import vectorised
+from jaxest.runtime.code import HoldsCode, check_code
+from jaxest.runtime.fingerprint import Fingerprint
 from jaxest.runtime.lanes import Load
-from jaxest.solvers.derivatives import Local, differentiate, projected
+from jaxest.solvers.derivatives import Local, Mode, differentiate, expand, projected, value_and_grad
 
 _BLOCK_WORK = 1 << 17  # numbers in a block of rows, so that its intermediates stay in cache
 _LANE_ROWS = 4096  # rows in a group of lanes, which is enough to hide the cost of each operation
 
 
+class Penalty(Protocol):
+    """A term of the objective, as a function of the parameters and the model."""
+
+    @property
+    def mode(self) -> Mode: ...
+
+    def __call__(self, params: Params, model: Any) -> Array: ...
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class Problem(HoldsCode):
     """A model and one dataset.
 
     A row model's columns may be padded: only the first `length` rows count. Padding and rows of
@@ -38,7 +50,7 @@ class Problem:
     columns: tuple[Array, ...]
     weights: Array | None
     length: Array | None
-    penalties: tuple[Callable[[Params, Any], Array], ...]
+    penalties: tuple[Penalty, ...]
     form: Form = dataclasses.field(metadata={"static": True})
     careful: bool = dataclasses.field(default=False, metadata={"static": True})
     shards: int = dataclasses.field(default=1, metadata={"static": True})
@@ -49,6 +61,15 @@ class Problem:
     @property
     def layout(self) -> Layout:
         return self.form.layout
+
+    @property
+    def mode(self) -> Mode:
+        """The mode of differentiation for the likelihood and the penalties together."""
+        modes = {self.form.mode, *(term.mode for term in self.penalties)}
+        return next(m for m in ("differences", "reverse", "forward", "mixed") if m in modes)  # type: ignore[return-value]
+
+    def checked_fingerprints(self) -> list[Fingerprint]:
+        return [*self.form.checked_fingerprints(), *check_code(self.penalties)]
 
     @property
     def rows(self) -> int:
@@ -187,21 +208,24 @@ class Problem:
         # Each block adds to a whole Hessian, so with many parameters it needs more rows.
         least = min(max(basis.shape[1], 64), 512)
         part = lambda *block: about(lambda params: self.block_loglik(params, *block))
-        sums = self.total(part, stride, least)
-        if self.penalties:
-            sums = jax.tree.map(jnp.add, sums, about(self.penalty))
-        return projected(sums, basis, mode)
+        parts = [projected(self.total(part, stride, least), basis, mode)]
+        for term in self.penalties:
+            own = "forward" if (term.mode, mode) == ("mixed", "forward") else term.mode
+            parts.append(expand(self._along(term, chart), point, basis, own))
+        return jax.tree.map(lambda first, *rest: sum(rest, first), *parts)
+
+    def _along(self, term: Penalty, chart: Callable[[Array], Params]) -> Callable[[Array], Array]:
+        return lambda u: term(params := chart(u), self.model(params))
 
     def value_and_grad(self, point: Array) -> tuple[Array, Array]:
         """The objective and its gradient in free coordinates."""
-        if self.form.sequential and self.form.mode == "forward":  # a while loop has no transpose
-            derive = lambda fn: (fn(point), jax.jacfwd(fn)(point))
-        else:
-            derive = lambda fn: jax.value_and_grad(fn)(point)
-        sums = self.total(
-            lambda *block: derive(lambda u: self.block_loglik(self.params(u), *block))
-        )
-        return jax.tree.map(jnp.add, sums, derive(lambda u: self.penalty(self.params(u))))
+        forward = self.form.sequential and self.form.mode == "forward"
+        part = lambda *block: lambda u: self.block_loglik(self.params(u), *block)
+        parts = [self.total(lambda *block: value_and_grad(part(*block), point, forward))]
+        for term in self.penalties:
+            along = self._along(term, self.params)
+            parts.append(value_and_grad(along, point, term.mode == "forward"))
+        return jax.tree.map(lambda first, *rest: sum(rest, first), *parts)
 
     def row_faults(self, params: Params, columns: tuple[Array, ...]) -> dict[str, Array]:
         """For each kind of bad data, which of these rows have it."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxest.core.columns import Columns, Unreadable, column_names
 from jaxest.core.errors import DataError, ModelError
-from jaxest.core.form import Column, Form, analyse
+from jaxest.core.form import Column, Form, Recipe, analyse
 from jaxest.core.layout import Skeleton
 from jaxest.runtime.tracing import is_array, is_tracer, namespace
 
@@ -23,6 +23,7 @@ class Reader(NamedTuple):
     fixed: tuple
     rowwise: bool
     lead: int
+    analysed: dict[Recipe, tuple[Form, int] | Exception]  # so that a call traces each shape once
     rows: int = 32  # how many rows to trace a row model's whole-data methods with
 
     def __call__(self, data: Columns) -> tuple[Form, list[Any]]:
@@ -82,7 +83,10 @@ class Reader(NamedTuple):
             elif self.rowwise and not isinstance(leaf, str):
                 leaf = Column((), dtype)
             leaves.append(leaf)
-        return analyse(self.skeleton, data.structure, tuple(leaves), self.fixed, self.rows)
+        recipe = Recipe(self.skeleton, data.structure, tuple(leaves), self.fixed, self.rows)
+        if recipe not in self.analysed:
+            self.analysed[recipe] = analyse(recipe)
+        return self.analysed[recipe]
 
     def _used(self, form: Form, data: Columns) -> list[Any]:
         if not form.used:

@@ -1,11 +1,9 @@
 """Draw datasets from a model."""
 
-import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,8 +14,8 @@ from jaxest.core.errors import DataError, ModelError, check_count, listing
 from jaxest.core.keys import key_data, key_for
 from jaxest.core.layout import fields_of
 from jaxest.core.model import Model
-from jaxest.runtime.kernels import call
-from jaxest.runtime.tracing import is_array, is_tracer
+from jaxest.runtime.kernels import call_current
+from jaxest.runtime.tracing import is_tracer
 
 
 def simulate(model: Any, key: Any = None, n: int | None = None, design: Any = None) -> Any:
@@ -38,12 +36,9 @@ def simulate(model: Any, key: Any = None, n: int | None = None, design: Any = No
         check_count("n", n)
     if design is not None:
         model, design = model.prepare_data(design)
-    numbers, static = eqx.partition(
-        (model, None if design is None else as_arrays(design)), is_array
-    )
-    leaves, structure = jax.tree.flatten(static)
-    kernel = _drawer(structure, tuple(leaves), None if n is None else int(n))
-    return _with_text(call(kernel, numbers, key_data(key)), design)
+    arrays = None if design is None else as_arrays(design)
+    drawn = call_current(_draw, model, key_data(key), None if n is None else int(n), arrays)
+    return _with_text(drawn, design)
 
 
 def draw(model: Any, key: Array, n: int | None = None, design: Any = None) -> Any:
@@ -120,16 +115,12 @@ def _fitted(fit: Any) -> Model:
         raise ModelError(f"simulate takes an instance of jx.Model or a fit, not {fit!r}.")
     if getattr(fit, "batched", False):
         raise DataError("simulate takes one fit. Pick one from the batch, as in fits[0].")
+    fit.require_unchanged()
     return fit.model
 
 
-@functools.lru_cache(maxsize=256)
-def _drawer(structure: Any, leaves: tuple[Any, ...], n: int | None) -> Any:
-    def kernel(numbers: Any, key: Array) -> Any:
-        model, design = eqx.combine(numbers, jax.tree.unflatten(structure, leaves))
-        return draw(model, key_for(key), n, design)
-
-    return kernel
+def _draw(model: Any, key: Array, n: int | None, design: Any) -> Any:
+    return draw(model, key_for(key), n, design)
 
 
 def _with_text(data: Any, design: Any) -> Any:

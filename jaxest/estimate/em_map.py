@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxest.core.errors import ModelError
-from jaxest.core.form import is_rowwise, scalar
+from jaxest.core.hooks import is_rowwise, scalar
 from jaxest.core.latent import has_latent, writes_e_step
 from jaxest.core.latent_steps import completed, expectations
 from jaxest.core.layout import Params
@@ -100,7 +100,7 @@ def surrogate(problem: Problem, params: Params) -> Surrogate:
         value = problem.model(new).expected_log_likelihood(stats)
         return scalar(value, "expected_log_likelihood") + problem.penalty(new)
 
-    return Surrogate(loglik, lambda point, basis: expand(q, point, basis, problem.form.mode))
+    return Surrogate(loglik, lambda point, basis: expand(q, point, basis, problem.mode))
 
 
 def written_step(problem: Problem, params: Params) -> tuple[Array, Array]:

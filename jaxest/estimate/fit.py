@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxest.core.faults import count_missing
+from jaxest.core.hooks import changed
 from jaxest.core.layout import Layout
 from jaxest.core.links import wald_interval
 from jaxest.core.problem import Problem
@@ -17,8 +18,17 @@ from jaxest.estimate.checks import Checks, checks_at, refuse_dense
 from jaxest.estimate.climb import factorise
 from jaxest.estimate.messages import describe
 from jaxest.estimate.restarts import Restarts
-from jaxest.estimate.solution import STATUS_OF, Mark, Reason, Solution, Status, among
+from jaxest.estimate.solution import (
+    STATUS_OF,
+    Mark,
+    Reason,
+    Solution,
+    Status,
+    among,
+    default_tolerance,
+)
 from jaxest.runtime.batch import Batch, take
+from jaxest.runtime.kernels import call_current
 from jaxest.runtime.tracing import is_tracer, namespace, tracing
 
 
@@ -28,6 +38,10 @@ class Source:
 
     data: Any
     member: int | None = None  # for a fit picked from a batch, whose data these are
+
+
+def _objective_at(problem: Problem, values: Any) -> Any:
+    return problem.objective(problem.layout.unravel(values))
 
 
 def _static(default: Any) -> Any:
@@ -94,6 +108,20 @@ class Fit(Result):
             return self.problems.map(kernel, np.arange(len(self)), each, shared, None)
         stacked = jax.tree.map(lambda x: namespace().asarray(x)[None], each)
         return take(self.problems.map(kernel, np.arange(1), stacked, shared), 0)
+
+    def require_unchanged(self) -> None:
+        """Refuse to go on if the code of the model or the prior is not what made this fit."""
+        problem = self.problems.groups[0]
+        found = problem.checked_fingerprints()
+        # A callback's code, or a trace by other software, can be told only by what it computes.
+        blind = any(known.opaque or known.digest is None for known in found)
+        if tracing() or not (blind or problem.form.recipe is None):
+            return
+        for k in np.flatnonzero(self.solution.reason == Reason.PEAK)[:1]:
+            fit = self[k] if self.batched else self
+            now = call_current(_objective_at, fit.problems.groups[0], fit.solution.values)
+            if not np.isclose(now, fit.solution.objective, *[default_tolerance()] * 2):
+                raise changed(self.layout.title)
 
     @property
     def flat_se(self) -> Any:

@@ -79,7 +79,7 @@ def _penalised(
         ]
         if problem.careful:
             # In reverse mode a NaN in a margin that is not a wall would spread to the walls.
-            mode = problem.form.mode
+            mode = problem.mode
             mode = "forward" if mode == "mixed" and len(u) <= 64 else mode
             walled = lambda _: expand(barrier, u, basis, mode)
             nothing = jax.tree.map(jnp.zeros_like, parts[0])
@@ -251,7 +251,7 @@ def _concluded(problem: Problem, solution: Solution, state: _State) -> Solution:
     final, pressing = state.final, jnp.zeros(size, bool)
     if problem.careful:
         gaps = lambda u: state.walls.gaps(problem, u)
-        slopes = slopes_along(gaps, final.free, jnp.eye(size), problem.form.mode)
+        slopes = slopes_along(gaps, final.free, jnp.eye(size), problem.mode)
         closing = state.stops.gaps[-1] < 0.3 * state.stops.gaps[-2]
         pressing = ((slopes != 0) & closing[:, None]).any(0)
     reason, marks = read_path(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest.core.form import started
+from jaxest.core.hooks import started
 from jaxest.core.keys import key_for
 from jaxest.core.padding import bucket
 from jaxest.core.problem import Problem, weighted_sum

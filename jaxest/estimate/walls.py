@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxest.core.form import log_density
+from jaxest.core.hooks import log_density
 from jaxest.core.layout import Params
 from jaxest.core.problem import Problem
 from jaxest.numerics.hazards import margins
@@ -80,7 +80,7 @@ def nearest_wall(problem: Problem, free: Array) -> tuple[Array, Array]:
     def closeness(columns: tuple[Array, ...]) -> tuple[Array, Array]:
         gaps = lambda u: _margins(problem, u, columns)
         sizes = jnp.diag(jnp.where(layout.logarithmic, 1, jnp.abs(free) + 1e-3))
-        slopes = jnp.nan_to_num(slopes_along(gaps, free, sizes, problem.form.mode))
+        slopes = jnp.nan_to_num(slopes_along(gaps, free, sizes, problem.mode))
         distance = jnp.nan_to_num(jnp.abs(gaps(free)) / jnp.abs(slopes).sum(1), nan=jnp.inf)
         return distance.min(), slopes[distance.argmin()] != 0
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxest.core.columns import as_arrays
 from jaxest.core.errors import DataError, EstimationWarning, ModelError, check_count, listing
-from jaxest.core.form import is_rowwise
+from jaxest.core.hooks import is_rowwise
 from jaxest.core.intake import take_in
 from jaxest.core.keys import key_data
 from jaxest.core.layout import params_of
@@ -100,6 +100,7 @@ def _is_key(x: Any) -> bool:
 def _unpack(fit: Fit, data: Any, weights: Any, fixed: Any) -> tuple[Any, ...]:
     if fit.batched:
         raise DataError("jx.audit takes one fit. Pick one from the batch, as in fits[0].")
+    fit.require_unchanged()
     if fixed is None:
         fixed = [name for name, held in zip(fit.layout.names, fit.layout.held, strict=True) if held]
     if data is None and fit.source is not None and fit.source.member is None:

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy.special import ndtri
 
-from jaxest.core.form import is_rowwise
+from jaxest.core.hooks import is_rowwise
 from jaxest.core.intake import take_in
 from jaxest.core.keys import key_for
 from jaxest.core.layout import Layout
@@ -19,6 +18,7 @@ from jaxest.core.simulate import draw
 from jaxest.inference.audit_findings import Finding, owners
 from jaxest.inference.rows import scores
 from jaxest.runtime.batch import take
+from jaxest.runtime.kernels import call_current
 
 CHECKS = ("draws are possible", "score has mean zero", "information equality")
 
@@ -31,7 +31,6 @@ _MOST_COLUMNS = 40  # of the information
 Evaluate = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
-@eqx.filter_jit
 def _datasets(model: Any, key: Array, count: int, n: int | None, design: Any) -> Any:
     return jax.vmap(lambda k: draw(model, k, n, design))(jax.random.split(key_for(key, 1), count))
 
@@ -62,7 +61,7 @@ def check_sampler(
         count = -(-draws // max(len(x) for x in jax.tree.leaves(design) if np.ndim(x)))
     else:
         count = draws
-    data = jax.tree.map(np.asarray, _datasets(model, key, count, n, design))
+    data = call_current(_datasets, model, key, count, n, design)
     if rowwise:  # one long dataset, in which a scalar holds for all the rows
         rows = max(x.shape[1] for x in jax.tree.leaves(data) if x.ndim > 1)
         joined = lambda x: x.reshape(-1, *x.shape[2:]) if x.ndim > 1 else np.repeat(x, rows)

@@ -57,9 +57,7 @@ def _linearise(problem: Problem, solution: Solution, _: None) -> tuple[Array, Ar
         root = cholesky_pair(local.curvature)[1]
         return jnp.eye(len(free)) - root @ root.T, norm(root @ root.T @ local.gradient)
     step = lambda u: layout.unconstrain(em_step(problem, layout.ravel(problem.params(u)))[1])
-    slopes = slopes_along(
-        step, free, basis, "reverse" if problem.form.mode == "reverse" else "forward"
-    )
+    slopes = slopes_along(step, free, basis, problem.form.mode)
     whitened = jnp.linalg.solve(basis, jnp.column_stack([slopes, step(free) - free]))
     return whitened[:, :-1], norm(whitened[:, -1])
 

@@ -8,6 +8,8 @@ from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Reason, among
 from jaxest.runtime.tracing import tracing
 
+_NEED_NO_CODE = ("compare", "lr_test")  # the fits of a model before and after an edit may meet
+
 
 def has_estimate(fit: Fit) -> Any:
     """Whether each fit reached a finite supremum, if only along a ridge."""
@@ -29,6 +31,8 @@ def require_fit(fit: Any, verb: str, traceable: bool = False) -> None:
         raise TypeError(
             f"jx.{verb} cannot run under jit, vmap or grad. Call it on a batched fit instead."
         )
+    if verb not in _NEED_NO_CODE:
+        fit.require_unchanged()
 
 
 def require_estimate(fit: Any, verb: str, traceable: bool = False) -> None:

@@ -101,6 +101,8 @@ def lr_test(
     if bootstrap:
         replicates = 999 if bootstrap is True else bootstrap
         check_count("bootstrap", replicates)
+        for fit in (small, large):
+            fit.require_unchanged()
         test = _bootstrapped(test, small, large, replicates, key, design)
     else:
         test = _with_boundary(test, small, large)

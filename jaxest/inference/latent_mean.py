@@ -17,8 +17,8 @@ from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.inference.guards import require_estimate
 from jaxest.inference.rows import host_weights, row_count
-from jaxest.inference.traced import Traced
 from jaxest.runtime.kernels import call
+from jaxest.runtime.traced import Traced
 
 
 def latent_mean(fit: Fit, fn: Callable[[Array], Array] | None = None, *, data: Any = None) -> Any:

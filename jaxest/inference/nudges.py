@@ -9,7 +9,8 @@ from jax import Array
 
 from jaxest.core.problem import Problem
 from jaxest.inference.rows import scores
-from jaxest.inference.traced import Traced
+from jaxest.runtime.traced import Traced
+from jaxest.solvers.derivatives import mode_for
 
 Columns = tuple[Array, ...]
 
@@ -27,7 +28,8 @@ def _derivatives(problem: Problem, free: Array) -> tuple[Callable, Callable]:
     """The log density of a row, and the way to differentiate it."""
     density = lambda u, row: problem.density(problem.params(u), row)
     row = tuple(x[0] if problem.form.rowwise else x for x in problem.columns)
-    return density, jax.jacfwd if Traced.of(density, free, row).mode == "forward" else jax.grad
+    mode = mode_for(Traced.of(density, free, row).operations)
+    return density, jax.jacfwd if mode == "forward" else jax.grad
 
 
 def _in_data(problem: Problem, fn: Callable[[Columns], Array], derive: Callable) -> Columns:

@@ -22,8 +22,9 @@ from jaxest.estimate.pipeline import Run
 from jaxest.estimate.solution import Reason, Settings, Solution, among, default_tolerance
 from jaxest.inference.quantity import Quantity, differentiate
 from jaxest.inference.refits import aligned, stacked, varied, warm
-from jaxest.inference.traced import Traced
 from jaxest.runtime.batch import put, take
+from jaxest.runtime.traced import Traced
+from jaxest.solvers.derivatives import Mode, mode_for
 
 _GUIDE_SPREAD = 2e-3  # in standard errors; what holds a contour's search to its ray
 _RIVAL_STEPS = 100
@@ -68,6 +69,10 @@ class _Pin(eqx.Module):
     constants: tuple[Array, ...]
     layout: Layout = eqx.field(static=True)
 
+    @property
+    def mode(self) -> Mode:
+        return "mixed" if self.function is None else mode_for(self.function.operations)
+
     def __call__(self, params: Params, model: Any) -> Array:
         if self.function is None:
             bounds, size = self.layout.bounds, self.layout.size
@@ -82,8 +87,6 @@ class _Pin(eqx.Module):
 
 def _pinned(problem: Problem, own: tuple[Axes, Spring], function: Traced | None) -> Problem:
     pin = _Pin(*own, function, problem.constants, problem.layout)
-    if function is not None and function.mode != "mixed":
-        problem = problem.replace(form=dataclasses.replace(problem.form, mode=function.mode))
     return problem.replace(penalties=(*problem.penalties, pin))
 
 

@@ -23,8 +23,10 @@ from jaxest.inference.derived import Derived, at_95, derive
 from jaxest.inference.guards import require_estimate
 from jaxest.inference.quantity import arguments
 from jaxest.inference.refits import first_model
-from jaxest.inference.traced import Request, Traced
+from jaxest.inference.traced import Request
 from jaxest.runtime.batch import take
+from jaxest.runtime.code import fingerprint_of
+from jaxest.runtime.traced import Traced
 from jaxest.solvers.derivatives import slopes_along
 
 _ROWS_AT_ONCE = 64
@@ -107,7 +109,9 @@ class Prediction(Result):
         flat = lambda params, constants, row: _at_row(
             fn, layout.build(params, constants), row
         ).ravel()
-        return Traced.of(flat, *arguments(self.fit), take(self._rows, 0))
+        function = Traced.of(flat, *arguments(self.fit), take(self._rows, 0))
+        self._request.confirm(function)
+        return function
 
     def __getstate__(self) -> dict[str, Any]:
         self._limits(0.95)
@@ -159,7 +163,9 @@ class Prediction(Result):
             )
         ranks = np.ceil(np.array([1 - level, 1 + level]) / 2 * draws).astype(int) - 1
         shared = self._rows, key_data(key), np.arange(draws), ranks
-        found = self.fit.map(_quantiles, shared, self.fit.dense)
+        one = self.fit[0] if self.fit.batched else self.fit
+        sampler = fingerprint_of(_quantiles, one.problems.groups[0], one.dense, (*shared, None))
+        found = self.fit.map(_quantiles, (*shared, sampler), self.fit.dense)
         usable = np.asarray(self.fit.converged) & (self.fit.solution.marks != Mark.FLAT).all(-1)
         found = jax.tree.map(lambda x: np.where(usable, x.T, np.nan).T, found)
         return next(iter(found.values())) if isinstance(found, dict) and len(found) == 1 else found
@@ -202,7 +208,7 @@ def _ends(problem: Problem, each: tuple[Solution, Array], shared: tuple[Traced, 
 
 
 def _quantiles(problem: Problem, solution: Solution, shared: tuple[Any, ...]) -> Any:
-    rows, key, numbers, ranks = shared
+    rows, key, numbers, ranks, _ = shared
     root = _free_root(problem, solution)
 
     def quantiles(row: Any) -> Any:

@@ -66,6 +66,7 @@ class Profile(Result):
         self._curves: dict[int, Curve] = {}
         self._told: set[str] = set()
         self._detached = False
+        self._request.confirm(survey.quantity.function)
 
     def _restore(self, flat: np.ndarray, trailing: int = 0) -> Any:
         return self._shape.restore(unstacked(self.fit, flat), trailing)
@@ -166,8 +167,9 @@ class Profile(Result):
     def _working(self) -> Survey:
         """The survey, with its function traced again if it came through a pickle."""
         if self._detached:
-            self._survey.quantity = quantity_of(self.fit, self._request.get())
-            self._detached = False
+            quantity = quantity_of(self.fit, self._request.get())
+            self._request.confirm(quantity.function)
+            self._survey.quantity, self._detached = quantity, False
         return self._survey
 
     def __getstate__(self) -> dict[str, Any]:

@@ -16,9 +16,9 @@ from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Mark, Solution
 from jaxest.inference.guards import has_estimate, is_robust
-from jaxest.inference.traced import Traced
+from jaxest.runtime.traced import Traced
 from jaxest.runtime.tracing import namespace, tracing
-from jaxest.solvers.derivatives import slopes_along
+from jaxest.solvers.derivatives import is_reverse, mode_for, slopes_along
 
 _IDENTIFIED = 1e-5  # the share of its terms' variances that a combination on a ridge keeps
 
@@ -95,6 +95,7 @@ def _keys(entries: list[Any]) -> list[Any]:
 
 def _traced(fit: Fit, entries: dict[str, Any], several: bool) -> Quantity:
     layout = fit.layout
+    fit.require_unchanged()  # the function may call the model's methods
     results: dict[str, Any] = {}
 
     def flat(params: dict[str, Array], constants: tuple[Array, ...]) -> Array:
@@ -158,9 +159,8 @@ def differentiate(problem: Problem, values: Array, function: Traced) -> tuple[Ar
     layout = problem.layout
     at = lambda moved: function(layout.natural(moved, values), problem.constants)
     value = at(values)
-    backward = function.mode == "reverse" or (
-        function.mode == "mixed" and 4 * value.size < layout.size
-    )
+    mode = mode_for(function.operations)
+    backward = is_reverse(mode) or (mode == "mixed" and 4 * value.size < layout.size)
     gradient = (jax.jacrev if backward else jax.jacfwd)(at)(values)
     return value, jnp.where(layout.held, 0, gradient)
 

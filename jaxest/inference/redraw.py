@@ -20,6 +20,8 @@ from jaxest.estimate.fit import Fit
 from jaxest.inference.refits import Varied, varied
 from jaxest.inference.rows import are_frequencies, host_weights, row_count, with_weights
 from jaxest.runtime.batch import Batch
+from jaxest.runtime.code import fingerprint_of
+from jaxest.runtime.fingerprint import Fingerprint
 from jaxest.runtime.tracing import is_array
 
 _MOST_ROWS = 1 << 24
@@ -30,6 +32,7 @@ class _Recipe(NamedTuple):
     unread: dict[int, Any]  # the leaves of the data that the likelihood does not read
     design: dict[str, Any]
     key: Any
+    sampler: Fingerprint | None = None
 
 
 def redrawn(
@@ -56,6 +59,7 @@ def redrawn(
             problem, source = (_expanded(p, rows, length) for p in (problem, source))
         extra, unread = jax.tree.map(lambda x: x[rows] if np.ndim(x) else x, (extra, unread))
     recipe = _Recipe(source.replace(values=truth.solution.values), unread, extra, key_data(key))
+    recipe = recipe._replace(sampler=fingerprint_of(_redraw, problem, np.int64(0), recipe))
     fit = dataclasses.replace(fit, problems=Batch.of(problem))
     return varied(fit, np.zeros(replicates, int), _redraw, np.arange(replicates), recipe)
 

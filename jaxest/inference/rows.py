@@ -29,7 +29,7 @@ def scores(problem: Problem, free: Array, basis: Array, columns: tuple[Array, ..
     mode = problem.form.mode
     if not problem.form.rowwise:
         terms = lambda u: problem.terms(problem.params(u))
-        return slopes_along(terms, free, basis, "reverse" if mode == "reverse" else "forward")
+        return slopes_along(terms, free, basis, mode)
 
     def score(row: tuple[Array, ...]) -> Array:
         density = lambda u: problem.density(problem.params(u), row)

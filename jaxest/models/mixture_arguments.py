@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxest.core.constraints import Correlation, PositiveDefinite
 from jaxest.core.errors import ModelError, check_count, listing
-from jaxest.core.form import is_rowwise
+from jaxest.core.hooks import is_rowwise
 from jaxest.core.layout import Field, fields_of, params_of, with_params
 from jaxest.core.model import Model
 from jaxest.models.families import MultivariateNormal, Normal

@@ -2,16 +2,15 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
 
 from jaxest.core.errors import rows_named
 from jaxest.models.mixture_components import Components
+from jaxest.runtime.kernels import call_current
 
 
-@eqx.filter_jit
 def _log_probs(components: Components, rows: Any) -> Array:
     return components.block_log_probs(rows)
 
@@ -25,7 +24,7 @@ def describe(
     bare, k = len(leaves) == 1, components.k
     reasons = [_about_data(table, bare, k, noun)]
     if (j := components.owner(name, index)) is not None:
-        logs = np.nan_to_num(np.asarray(_log_probs(components, rows)), nan=-np.inf)
+        logs = np.nan_to_num(call_current(_log_probs, components, rows), nan=-np.inf)
         members = np.flatnonzero(logs[j] >= logs.max(0) - 1)
         if len(members):
             reasons.append(f"{noun.title()} {j} has collapsed onto {_place(table, members, bare)}")

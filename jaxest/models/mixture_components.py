@@ -152,7 +152,7 @@ class Stack(Components):
     `alike` records that one model was given for them all, so that its values are only a hint.
     """
 
-    family: Any = inner()
+    family: Any = eqx.field(metadata={"stacked": True, **inner().metadata})
     k: int
     shared: tuple[str, ...] = eqx.field(static=True, default=())
     alike: bool = False

@@ -15,7 +15,7 @@ from jaxest.bayes.result import Posterior
 from jaxest.core.model import Model
 from jaxest.core.problem import Problem
 from jaxest.plots.figure import MOST_PANELS, new_figure, plain, plot
-from jaxest.runtime.kernels import call
+from jaxest.runtime.kernels import call, call_current
 
 _SCORES = np.linspace(-3.3, 3.3, 221)
 _BLUR = {"conjugate": 0.1, "quadrature": 2.0}  # in steps of the scores; draws need more
@@ -40,6 +40,10 @@ def _along(problem: Problem, values: Array, element: Array, line: Array) -> tupl
     return jax.vmap(at)(line)
 
 
+def _densities(prior: Any, grid: Array) -> Array:
+    return jax.vmap(prior.log_prob)(grid)
+
+
 def _draws(prior: Any, key: Array) -> Any:
     return jax.vmap(prior.sample)(jax.random.split(key, 1 << 15))
 
@@ -58,12 +62,12 @@ def _prior_of(problem: Problem, element: int, line: np.ndarray, sliced: np.ndarr
         apart = jax.eval_shape(prior.log_prob, jax.ShapeDtypeStruct(where.shape, float))
         if apart.shape == where.shape:
             grid = np.multiply.outer(line, np.ones(where.shape))
-            return np.exp(jax.jit(jax.vmap(prior.log_prob))(grid))[:, where == element].ravel()
+            return np.exp(call_current(_densities, prior, grid))[:, where == element].ravel()
     if problem.layout.free_size == 1:
         return np.exp(sliced)
     if not (isinstance(prior, Model) and prior.defines("sample")):
         return None
-    draws = call(_draws, prior, jax.random.key(0))
+    draws = call_current(_draws, prior, jax.random.key(0))
     draws = (
         draws[part]
         if isinstance(draws, tuple)

@@ -5,11 +5,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from jaxest.runtime.code import afresh, check_code, fingerprint_of
 from jaxest.runtime.mesh import on_host
-from jaxest.runtime.tracing import is_double, tracing
+from jaxest.runtime.settings import current_settings, standard
+from jaxest.runtime.tracing import is_array, is_double, tracing
 
 Kernel = Callable[..., Any]
 
@@ -24,12 +27,46 @@ if jax.__version_info__ < (0, 11):  # these versions' newer emitters compile twi
     _COMPILER_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 _PARCEL_SIZE = 256
+_MOST_KERNELS = 128  # each holds some hundred memory maps, and Linux allows a process 65,530
 
 
-@functools.lru_cache(maxsize=512)
-def compiled(kernel: Kernel) -> Kernel:
-    """`jax.jit(kernel)`, with the options that suit likelihoods."""
-    return jax.jit(kernel, compiler_options=_COMPILER_OPTIONS)
+def checked(kernel: Kernel) -> Kernel:
+    """`kernel`, which runs the user's code only if that still has the fingerprints given to it."""
+
+    @functools.wraps(kernel)
+    def run(*args: Any) -> Any:
+        nested = any(found.nested for found in check_code(args))
+        with afresh(nested):
+            return kernel(*args)
+
+    return run
+
+
+def compiled(kernel: Kernel, *args: Any) -> Kernel:
+    """The kernel, compiled for the leaves of arguments like these. Any thread may run it."""
+    leaves, structure = jax.tree.flatten(args)
+    placed = lambda x: x.sharding if isinstance(x, jax.Array) and x.committed else None
+    kinds = tuple((jax.typeof(x), placed(x)) for x in leaves)
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return _compile(kernel, structure, kinds, (current_settings(), device))
+
+
+@functools.lru_cache(maxsize=_MOST_KERNELS)
+def _compile(kernel: Kernel, structure: Any, kinds: tuple, _settings: Any) -> Kernel:
+    shapes = [
+        jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+        for aval, sharding in kinds
+    ]
+    flat = functools.wraps(kernel)(lambda *leaves: kernel(*structure.unflatten(leaves)))
+    del flat.__wrapped__
+    lowered = jax.jit(flat).lower(*shapes)
+    while True:
+        try:
+            return lowered.compile(dict(_COMPILER_OPTIONS))
+        except jax.errors.JaxRuntimeError as error:  # the options only tune, and XLA renames them
+            if not (unknown := [name for name in _COMPILER_OPTIONS if name in str(error)]):
+                raise
+            del _COMPILER_OPTIONS[unknown[0]]
 
 
 @jax.tree_util.register_dataclass
@@ -47,7 +84,7 @@ class _Parcel:
 def _parcelled(kernel: Kernel) -> Kernel:
     @functools.wraps(kernel)
     def parcelled(*args: Any) -> _Parcel:
-        leaves, structure = jax.tree.flatten(kernel(*args))
+        leaves, structure = jax.tree.flatten(checked(kernel)(*args))
         small, large, end = [jnp.zeros(0)], [], 0
         places: list[tuple] = []
         for leaf in map(jnp.asarray, leaves):
@@ -59,18 +96,38 @@ def _parcelled(kernel: Kernel) -> Kernel:
                 places.append((None, None, leaf.shape, leaf.dtype))
         return _Parcel(jnp.concatenate(small), large, structure, tuple(places))
 
-    return compiled(parcelled)
+    return parcelled
 
 
 def call(kernel: Kernel, *args: Any, lead: tuple[int, ...] = ()) -> Any:
     """Run a kernel. Outside a trace the results are NumPy arrays; `lead` adds axes of length 1."""
-    if tracing():
-        return jax.tree.map(lambda x: jnp.reshape(x, lead + jnp.shape(x)), kernel(*args))
-    parcel = _parcelled(kernel)(*args)
-    small, large = on_host(parcel.small), map(on_host, parcel.large)
+    with standard():
+        if tracing():
+            reshape = lambda x: jnp.reshape(x, lead + jnp.shape(x))
+            return jax.tree.map(reshape, checked(kernel)(*args))
+        parcel = compiled(_parcelled(kernel), *args)(*jax.tree.leaves(args))
+        small, large = on_host(parcel.small), iter([on_host(x) for x in parcel.large])
     return parcel.structure.unflatten(
         [
             (next(large) if start is None else small[start:end].astype(dtype)).reshape(lead + shape)
             for start, end, shape, dtype in parcel.places
         ]
     )
+
+
+def call_current(kernel: Kernel, *args: Any) -> Any:
+    """`call`, for a kernel that runs code of the user's for which `args` hold no fingerprint.
+
+    Leaves that are not arrays, such as sizes and names, are compiled in.
+    """
+    if tracing():
+        return checked(kernel)(*args)
+    arrays, rest = eqx.partition(args, is_array)
+    leaves, structure = jax.tree.flatten(rest)
+    stamp = fingerprint_of(kernel, *args)
+    return call(_completed(kernel, structure, tuple(leaves)), arrays, stamp)
+
+
+@functools.lru_cache(maxsize=512)
+def _completed(kernel: Kernel, structure: Any, leaves: tuple[Any, ...]) -> Kernel:
+    return lambda arrays, _: kernel(*eqx.combine(arrays, structure.unflatten(leaves)))

@@ -11,9 +11,10 @@ import numpy as np
 from jax import lax
 from tqdm.auto import tqdm
 
-from jaxest.runtime.kernels import Kernel, call, compiled
+from jaxest.runtime.kernels import Kernel, call, checked, compiled
 from jaxest.runtime.mesh import is_spread
-from jaxest.runtime.tracing import is_double, tracing
+from jaxest.runtime.settings import current_settings, standard, using
+from jaxest.runtime.tracing import tracing
 
 _MAX_CHUNK = 1024
 _CHUNK_WORK = 1 << 19  # numbers per pass over a chunk; a chunk then takes some milliseconds
@@ -51,7 +52,7 @@ def _looped(kernel: Kernel, structure: Any, mapped: tuple[bool, ...], lanes: int
     """A function of the arguments' leaves that runs `kernel` on the first `count` lane groups."""
 
     def one(*leaves: Any) -> Any:
-        return kernel(*jax.tree.unflatten(structure, leaves))
+        return checked(kernel)(*jax.tree.unflatten(structure, leaves))
 
     def looped(count: Any, *leaves: Any) -> Any:
         # A vmapped loop runs until its slowest lane ends, so a CPU is best with few lanes.
@@ -74,6 +75,7 @@ def _looped(kernel: Kernel, structure: Any, mapped: tuple[bool, ...], lanes: int
     return looped
 
 
+@standard()
 def run_items(
     kernel: Kernel, args: Any, index: list[np.ndarray | None], load: Load, bar: tqdm | None
 ) -> Any:
@@ -111,30 +113,31 @@ def run_items(
         picked = [x if i is None else jnp.asarray(x)[i[items]] for x, i in pairs]
         return jax.tree.map(lambda r: r[:size], looped(len(items) // lanes, *picked))
 
-    program = compiled(looped)
     shared = [[jax.device_put(x, d) if i is None else None for x, i in pairs] for d in devices]
     stride = min(chunk, lanes * -(-size // (lanes * 2 * threads)))
 
-    def launch(first: int, count: int) -> Any:
+    def arguments(first: int, count: int) -> list[Any]:
         items = np.minimum(np.arange(first, first + chunk), first + max(count, 1) - 1)
         turn = first // stride % len(devices)
         picked = [h if i is None else _take(x, i[items]) for (x, i), h in zip(pairs, shared[turn])]  # noqa: B905
         # The count decides the device even for a kernel that shares nothing.
-        return program(jax.device_put(np.int32(-(-count // lanes)), devices[turn]), *picked)
+        return [jax.device_put(np.int32(-(-count // lanes)), devices[turn]), *picked]
 
-    # An empty chunk compiles the kernel once, before the threads could each do so.
-    results = jax.tree.map(lambda r: np.empty((size, *r.shape[1:]), r.dtype), launch(0, 0))
+    # Compiling here keeps the user's code in the caller's thread, under the caller's settings.
+    programs = [compiled(looped, *arguments(k, 0)) for k in range(0, size, stride)[: len(devices)]]
+    shapes = programs[0].out_info  # type: ignore[attr-defined]
+    results = jax.tree.map(lambda r: np.empty((size, *r.shape[1:]), r.dtype), shapes)
 
     if bar is not None and bar.n == 0:
         bar.unpause()  # compiling is not long work
 
-    double = is_double()
+    settings = current_settings()
 
     def work(first: int) -> int:
         count = min(stride, size - first)
-        with jax.enable_x64(double):  # the caller's context does not reach other threads
-            parts = jax.tree.leaves(launch(first, count))
-        for whole, part in zip(jax.tree.leaves(results), parts, strict=True):
+        with using(settings), standard():
+            parts = programs[first // stride % len(devices)](*arguments(first, count))
+        for whole, part in zip(*map(jax.tree.leaves, (results, parts)), strict=True):
             whole[first : first + count] = np.asarray(part)[:count]
         return count
 

@@ -1,6 +1,6 @@
 """A function's value, gradient and curvature along the columns of a basis."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Literal, NamedTuple
 
 import jax
@@ -10,7 +10,23 @@ from jax import Array
 
 from jaxest.solvers.linalg import dot
 
-Mode = Literal["forward", "mixed", "reverse"]
+# How second derivatives are taken: forward twice, forward over reverse, reverse twice, or by
+# differences of reverse-mode gradients.
+Mode = Literal["forward", "mixed", "reverse", "differences"]
+
+
+def mode_for(operations: Set[str]) -> Mode:
+    """The mode that code with these operations allows. "mixed" means that it allows any."""
+    if any(name.startswith("vjp/") and name.endswith(("while", "callback")) for name in operations):
+        return "differences"  # a derivative rule that has no derivative itself
+    if "custom_vjp_call" in operations:
+        return "reverse"
+    return "forward" if "while" in operations else "mixed"
+
+
+def is_reverse(mode: Mode) -> bool:
+    """Whether the mode rules out forward differentiation."""
+    return mode in ("reverse", "differences")
 
 
 class Local(NamedTuple):
@@ -34,6 +50,8 @@ def differentiate(fn: Callable[[Array], Array], point: Array, basis: Array, mode
     """The first half of `expand`. It is additive, so a sum of many parts is `projected` once."""
     if mode == "forward":
         return _by_pairs(fn, point, basis)
+    if mode == "differences":
+        return _by_differences(fn, point, basis)
     if mode == "mixed":
         (value, gradient), (_, products) = jax.vmap(
             lambda v: jax.jvp(jax.value_and_grad(fn), (point,), (v,)), 1, (None, 0)
@@ -73,6 +91,24 @@ def _by_pairs(fn: Callable[[Array], Array], point: Array, basis: Array) -> Local
     return Local(value, _pick(slopes, place.diagonal()), -_pick(bends, place))
 
 
+def _by_differences(fn: Callable[[Array], Array], point: Array, basis: Array) -> Local:
+    """Central differences of exact gradients, over a small share of each column and of `point`."""
+    eps, size = jnp.finfo(point.dtype).eps, basis.shape[1]
+    reach = 1 / jnp.max(jnp.abs(basis) / (1 + jnp.abs(point))[:, None], 0)
+    lengths = jnp.minimum(eps ** (1 / 4), eps ** (1 / 3) * reach)[:, None]
+    moves = jnp.vstack([jnp.zeros_like(point), lengths * basis.T, -lengths * basis.T])
+    values, gradients = jax.vmap(jax.value_and_grad(fn))(point + moves)
+    products = (gradients[1 : size + 1] - gradients[size + 1 :]) / (2 * lengths)
+    return Local(values[0], gradients[0], products)
+
+
+def value_and_grad(
+    fn: Callable[[Array], Array], point: Array, forward: bool
+) -> tuple[Array, Array]:
+    """The value and the gradient; in `forward` mode for a loop, which has no transpose."""
+    return (fn(point), jax.jacfwd(fn)(point)) if forward else jax.value_and_grad(fn)(point)
+
+
 def _pick(x: Array, index: np.ndarray) -> Array:
     """`x[..., index]`. A few slices fuse, and compile much faster than a gather."""
     if index.size > 16:
@@ -83,6 +119,6 @@ def _pick(x: Array, index: np.ndarray) -> Array:
 
 def slopes_along(fn: Callable[[Array], Array], point: Array, basis: Array, mode: Mode) -> Array:
     """The derivatives of an array-valued `fn` along each column of `basis`, on a last axis."""
-    if mode == "reverse":
+    if is_reverse(mode):
         return jax.jacrev(fn)(point) @ basis
     return jax.vmap(lambda v: jax.jvp(fn, (point,), (v,))[1], 1, -1)(basis)

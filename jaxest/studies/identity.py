@@ -3,8 +3,6 @@
 import functools
 import inspect
 import numbers
-import sys
-from pathlib import Path
 from typing import Any
 
 import equinox as eqx
@@ -13,10 +11,10 @@ import numpy as np
 
 from jaxest.core.intake import take_in
 from jaxest.core.problem import Problem
-from jaxest.runtime.tracing import is_array
+from jaxest.runtime.code import trace
+from jaxest.runtime.fingerprint import digest, software
 from jaxest.studies.checkpoint import Checkpoint
 from jaxest.studies.plan import Plan
-from jaxest.studies.program import digest
 
 _PROBED = 4  # replicates of each condition
 
@@ -39,7 +37,7 @@ def _difference(stored: dict[str, Any], plan: Plan) -> str | None:
         if stored["design"].get(part) != value:
             return f"their {part}"
     # Another release may trace the same source to other code, and then only results can tell.
-    if stored["code"].get("software") == _software():
+    if stored["code"].get("software") == software():
         for part, value in _code(plan).items():
             if stored["code"].get(part) != value:
                 return part
@@ -76,17 +74,6 @@ def _listed(values: Any) -> list[float | None]:
     return [x if np.isfinite(x) else None for x in np.ravel(values).astype(float).tolist()]
 
 
-@functools.cache
-def _software() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return digest(
-        sys.version_info[:2],
-        jax.__version__,
-        eqx.__version__,
-        *(file.read_bytes() for file in sources),
-    )
-
-
 def _contents(tree: Any) -> str:
     """A digest of the numbers and settings in a pytree, static fields included."""
     leaves, structure = jax.tree.flatten(tree)
@@ -95,9 +82,8 @@ def _contents(tree: Any) -> str:
     )
 
 
-def _traced(fn: Any, *args: Any) -> str:
-    arrays, static = eqx.partition(args, is_array)
-    return digest(jax.make_jaxpr(lambda arrays: fn(*eqx.combine(arrays, static)))(arrays))
+def _traced(fn: Any, *args: Any) -> str | None:
+    return trace(fn, *args).fingerprint.digest
 
 
 def _bytecode(fn: Any) -> str:
@@ -122,7 +108,7 @@ def _code(plan: Plan) -> dict[str, str]:
     found: dict[str, list[Any]] = {}
     for k in range(len(plan.conditions)):
         add = lambda part, *items: found.setdefault(part, []).extend(items)
-        add("how the data are drawn", plan.source(k).digest, _contents(plan.inputs(k)))
+        add("how the data are drawn", plan.source(k).fingerprint.digest, _contents(plan.inputs(k)))
         data = plan.datasets(k, 0, 2)
         for name, estimator in plan.estimators.items():
             part, model = f"the estimator {name}", plan.start(k, name)[0]
@@ -134,14 +120,14 @@ def _code(plan: Plan) -> dict[str, str]:
             add(part, _contents((model, options, estimator.interval)))
             if not estimator.takes_batches:
                 program = plan.analysis(k, name, data)
-                add(part, program.digest if program else _bytecode(estimator.method))
+                add(part, program.fingerprint.digest if program else _bytecode(estimator.method))
                 continue
             problem = take_in(model, plan.dataset(k, 0)).batch.groups[0]
             add(part, getattr(estimator.method, "__name__", ""), _traced(_objective, problem))
             fitted = problem.model(problem.layout.unravel(problem.values))
             for target, fn in plan.targets.items():
                 add(f"the target {target}", _traced(fn, fitted))
-    return {"software": _software()} | {part: digest(items) for part, items in found.items()}
+    return {"software": software()} | {part: digest(items) for part, items in found.items()}
 
 
 def _probe(plan: Plan) -> list[dict[str, list[float | None]]]:

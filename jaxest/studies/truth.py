@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxest.core.errors import DataError, ModelError, listing
-from jaxest.core.form import started
+from jaxest.core.hooks import started
 from jaxest.core.layout import Layout, fields_of, params_of, with_params
 from jaxest.core.model import Model
 from jaxest.estimate.fit import Fit
@@ -43,7 +43,9 @@ def _short(value: Any) -> str:
 
 
 def _checked(truth: Any) -> Any:
-    truth = truth.model if isinstance(truth, Fit) and not truth.batched else truth
+    if isinstance(truth, Fit) and not truth.batched:
+        truth.require_unchanged()
+        truth = truth.model
     if isinstance(truth, Mapping):
         return {str(name): np.asarray(value, float) for name, value in truth.items()}
     if not isinstance(truth, Model):
