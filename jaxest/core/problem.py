@@ -129,7 +129,7 @@ class Problem(HoldsCode):
 
         if self.careful:
             return with_finite_derivatives(plain)(params, columns)
-        return vectorised(lambda columns: plain(params, columns))(columns)
+        return vectorised(lambda columns, params: plain(params, columns))(columns, params)
 
     def terms(self, params: Params) -> Array:
         """The unweighted log density of each stored row, or the model's own terms."""

@@ -82,7 +82,8 @@ def expectation(problem: Problem, params: Params) -> tuple[Array, Any]:
             lead = columns[0].shape[:1]
             weights = jnp.ones(lead) if weights is None else weights
             return model.block_stats(form.assemble(columns, lead), weights)
-        stats = jax.vmap(vectorised(lambda r: model.expected_stats(form.assemble(r))))(columns)
+        of_row = vectorised(lambda r, p: problem.model(p).expected_stats(form.assemble(r)))
+        stats = jax.vmap(of_row, (0, None))(columns, params)
         summed = jax.tree.map(lambda x: weighted_sum(x, weights), stats)
         return problem.block_loglik(params, columns, weights), summed
 

@@ -8,19 +8,61 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jaxest.numerics.jaxprs import apply, equations, rewrite, run
-from jaxest.numerics.quotients import SOUND, quotient_rule
+from jaxest.numerics.jaxprs import apply, equations, name_of, rewrite, run
+from jaxest.numerics.quotients import as_power, is_real, operands, quotient_rule, sound_log
 
 _SINGULAR = {
     "mul", "div", "pow", "integer_pow", "square", "sqrt", "rsqrt", "cbrt", "log", "log1p", "exp",
-    "expm1", "lgamma", "erf", "erfc", "erf_inv", "atanh", "asin", "acos", "custom_jvp_call",
+    "expm1", "lgamma", "erf", "erfc", "erf_inv", "atanh", "asin", "acos",
 }  # fmt: skip
+# Where a value is finite and one of its first two derivatives is not.
+_CUSPS: dict[str, Callable[..., Array]] = {
+    "sqrt": lambda x: x == 0,
+    "cbrt": lambda x: x == 0,
+    "pow": lambda x, y: (x == 0) & (y < 2) & (y != 1),
+    "asin": lambda x: jnp.abs(x) == 1,
+    "acos": lambda x: jnp.abs(x) == 1,
+}
+_HARMLESS = 0.5  # an argument at which all of these are regular
 _COMPARISONS = {"lt", "le", "gt", "ge"}
 _DOMAIN_STARTS = {"log": 0, "sqrt": 0, "rsqrt": 0, "pow": 0, "log1p": -1}
 
 
 def _is_float(x: Any) -> bool:
     return bool(jnp.issubdtype(jnp.result_type(x), jnp.floating))
+
+
+# A negative base allows only whole exponents, so there the exponent counts as a constant.
+_power = as_power(lax.pow, lambda x: sound_log(jnp.where(x < 0, 1, x)))
+
+
+def _is_regular(equation: JaxprEqn, point: list[Array]) -> Array:
+    """Where a primitive with a finite value has derivatives, however large."""
+    regular = jnp.isfinite(point[0]) & jnp.isfinite(point[-1])
+    cusp = _CUSPS.get(equation.primitive.name)
+    return regular & ~cusp(*point) if cusp else regular
+
+
+def _seems_regular(equation: JaxprEqn, point: list[Array], varying: list[bool]) -> Array:
+    """The same for a function with its own derivative, which can only be tried."""
+
+    def along(t: Array) -> Array:
+        moved = [x + t if v else x for x, v in zip(point, varying, strict=True)]
+        return apply(equation, moved)[0]
+
+    zero = jnp.zeros((), point[0].dtype)
+    first = lambda t: jax.jvp(along, (t,), (zero + 1,))[1]
+    slope, bend = jax.jvp(first, (zero,), (zero + 1,))
+    # Whatever the bend, a function is no constant where it has a slope other than zero.
+    return jnp.isfinite(slope) & (jnp.isfinite(bend) | jnp.isfinite(1 / slope))
+
+
+def _is_elementwise_call(equation: Any) -> bool:
+    result = equation.outvars[0].aval
+    alike = lambda x: x.shape == result.shape and x.dtype == result.dtype
+    return equation.primitive.name == "custom_jvp_call" and all(
+        alike(x.aval) for x in equation.invars
+    )
 
 
 def with_finite_derivatives(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,35 +73,26 @@ def with_finite_derivatives(fn: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def rule(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[Any]:
-        shape = equation.outvars[0].aval.shape  # type: ignore[attr-defined]
-        inner = equation.params.get("call_jaxpr")
-        if inner is not None and inner.jaxpr.debug_info.func_name in ("xlogy", "xlog1py"):
-            return run(inner, inputs, varying, rule)  # their own rules divide zero by zero
-        if not (
-            any(varying)
-            and equation.primitive.name in _SINGULAR
-            and len(equation.outvars) == 1
-            and all(_is_float(x) and jnp.shape(x) in (shape, ()) for x in inputs)
-        ):
+        name = equation.primitive.name
+        if name_of(equation) in ("xlogy", "xlog1py") and not varying[0]:
+            # Their own rules divide zero by zero.
+            return run(equation.params["call_jaxpr"], inputs, varying, rule)
+        if not (any(varying) and is_real(equation)):
             return apply(equation, inputs)
-        still = [jnp.broadcast_to(lax.stop_gradient(jnp.asarray(x)), shape) for x in inputs]
-        if equation.primitive.name == "custom_jvp_call" and any(
-            jnp.shape(x) != shape for x in inputs
-        ):
+        still = lambda: lax.stop_gradient(operands(equation, inputs))
+        if name in _SINGULAR:
+            regular = _is_regular(equation, still())
+        elif _is_elementwise_call(equation):
+            regular = _seems_regular(equation, still(), varying)
+        else:
             return apply(equation, inputs)
-
-        def along(t: Array) -> Array:
-            moved = [x + t if v else x for x, v in zip(still, varying, strict=True)]
-            return apply(equation, moved)[0]
-
-        zero = jnp.zeros((), still[0].dtype)
-        first = lambda t: jax.jvp(along, (t,), (zero + 1,))
-        (value, slope), (_, bend) = jax.jvp(first, (zero,), (zero + 1,))
-        regular = jnp.isfinite(value)
-        if equation.primitive.name not in SOUND:
-            regular &= jnp.isfinite(slope) & jnp.isfinite(bend)
-        harmless = [jnp.where(regular, x, 0.5) for x in inputs]
-        return [jnp.where(regular, quotient_rule(equation, harmless, varying)[0], value)]
+        (value,) = apply(equation, lax.stop_gradient(inputs))
+        regular &= jnp.isfinite(value)
+        harmless = [jnp.where(regular, x, _HARMLESS) for x in operands(equation, inputs)]
+        (moving,) = (
+            [_power(*harmless)] if name == "pow" else quotient_rule(equation, harmless, varying)
+        )
+        return [jnp.where(regular, moving, value)]
 
     return rewrite(fn, rule)
 

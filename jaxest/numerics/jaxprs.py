@@ -1,5 +1,6 @@
 """Read a traced function, or run it with some of its operations replaced."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,20 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 # A rule gets an equation, its inputs and which of them vary; it returns the outputs.
 Rule = Callable[[JaxprEqn, list[Any], list[bool]], list[Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Planned:
+    """A rule that reads the whole function first: `plan(closed, varying)` serves for one run."""
+
+    plan: Callable[[Any, Sequence[bool]], Rule]
+
+
+def name_of(equation: JaxprEqn) -> str:
+    """The name of the primitive, or of the function where that has its own derivative."""
+    if equation.primitive.name == "custom_jvp_call":
+        return str(equation.params["call_jaxpr"].jaxpr.debug_info.func_name)
+    return equation.primitive.name
 
 
 def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
@@ -33,8 +48,12 @@ def apply(equation: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
     return list(outputs) if primitive.multiple_results else [outputs]
 
 
-def run(closed: Any, inputs: Sequence[Any], varying: Sequence[bool], rule: Rule) -> list[Any]:
+def run(
+    closed: Any, inputs: Sequence[Any], varying: Sequence[bool], rule: Rule | Planned
+) -> list[Any]:
     """Run a closed jaxpr through `rule`, entering nested `jit` calls but not loops."""
+    if isinstance(rule, Planned):
+        rule = rule.plan(closed, varying)
     return _run(closed, inputs, varying, rule)[0]
 
 
@@ -61,10 +80,12 @@ def _run(
 
 
 def enter_custom_jvp(
-    equation: JaxprEqn, inputs: Sequence[Any], varying: Sequence[bool], rule: Rule
+    equation: JaxprEqn, inputs: Sequence[Any], varying: Sequence[bool], rule: Rule | Planned
 ) -> list[Any]:
     """Run a function that has its own derivative through `rule`, and that derivative too."""
-    fn = jax.custom_jvp(lambda *args: run(equation.params["call_jaxpr"], args, varying, rule))
+    call = lambda *args: run(equation.params["call_jaxpr"], args, varying, rule)
+    call.__name__ = call.__qualname__ = name_of(equation)
+    fn = jax.custom_jvp(call)
 
     def derivative(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         moving = {k: t for k, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
@@ -81,7 +102,7 @@ def enter_custom_jvp(
     return fn(*inputs)
 
 
-def rewrite(fn: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
+def rewrite(fn: Callable[..., Any], rule: Rule | Planned) -> Callable[..., Any]:
     """`fn`, run through `rule`. Its first argument is the one that varies."""
 
     def rewritten(first: Any, *rest: Any) -> Any:

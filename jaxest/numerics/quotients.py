@@ -2,86 +2,109 @@
 
 JAX differentiates `a / b` twice through `b ** -3`, which is zero beyond 1e103. The Hessian of
 `exp(t) / (1 + exp(t))` is then finite and wrong. Here each tangent meets `1 / b` at once.
+The values are JAX's own, to the last bit.
 """
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 
 from jaxest.numerics.jaxprs import apply
+from jaxest.numerics.special.rules import Function, seamless
+
+HEADROOM = 1e6  # within this factor of overflow, a reciprocal's products start to underflow
 
 
-@jax.custom_jvp
+@seamless
 def _reciprocal(x: Array, partner: Array) -> Array:
     """1 / x; but NaN beside a `partner` close to overflow, where its underflow would matter."""
-    return 1 / jnp.where(jnp.abs(partner) > jnp.finfo(jnp.result_type(x)).max / 1e6, jnp.nan, x)
+    size = jnp.abs(partner)
+    close = (size > jnp.finfo(size.dtype).max / HEADROOM) & (size < jnp.inf)
+    return 1 / jnp.where(close, jnp.nan, x)
 
 
 _reciprocal.defjvps(lambda dx, inverse, *_: -(dx * inverse) * inverse, None)
 
 
-@jax.custom_jvp
-def _divide(a: Array, b: Array) -> Array:
-    return a / b
+def _with_terms(fn: Function, *terms: Function) -> Function:
+    """`fn`, whose tangent is a sum of `term(tangent, value, *args)` over the arguments that move.
+
+    JAX's `defjvps` adds the others too, and zero times the log of a negative base is NaN.
+    """
+    inner = seamless(fn)
+
+    def rule(args: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+        value, pairs = inner(*args), zip(terms, tangents, strict=True)
+        parts = [term(t, value, *args) for term, t in pairs if not isinstance(t, SymbolicZero)]
+        return value, sum(parts[1:], parts[0])
+
+    inner.defjvp(rule, symbolic_zeros=True)
+    return inner
 
 
-def _divide_jvp(args: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
-    (da, db), quotient, inverse = tangents, _divide(*args), _reciprocal(*args[::-1])
-    if isinstance(db, SymbolicZero):
-        return quotient, da * inverse
-    slope = -(db * inverse) * quotient
-    return quotient, slope if isinstance(da, SymbolicZero) else slope + da * inverse
+def as_log(fn: Function, offset: int = 0) -> Function:
+    """`fn`, with the derivative of log(offset + x)."""
+    return _with_terms(fn, lambda dx, _, x: dx * _reciprocal(offset + x if offset else x, x))
 
 
-_divide.defjvp(_divide_jvp, symbolic_zeros=True)
-
-
-def as_log(fn: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """`fn`, with the derivative of a logarithm."""
-    log = jax.custom_jvp(fn)
-    log.defjvps(lambda dx, _, x: dx * _reciprocal(x, x))
-    return log
-
-
-def as_log1p(fn: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """`fn`, with the derivative of log(1 + x)."""
-    log1p = jax.custom_jvp(fn)
-    log1p.defjvps(lambda dx, _, x: dx * _reciprocal(1 + x, x))
-    return log1p
-
-
-def as_power(fn: Callable[[Array, Array], Array], log: Callable[[Array], Array]) -> Any:
-    """`fn`, with the derivatives of x ** y."""
-    power = jax.custom_jvp(fn)
+def as_power(fn: Function, log: Function, in_slopes: Function | None = None) -> Function:
+    """`fn`, with the derivatives of x ** y. These may use a cheaper power, `in_slopes`."""
 
     def by_base(dx: Array, _: Array, x: Array, y: Array) -> Array:
-        large = jnp.abs(x) > 1
-        divisor, exponent = jnp.where(large, x, 1), jnp.where(large | (y == 0), y, y - 1)
-        return dx * _reciprocal(divisor, x) * (y * power(x, exponent))
+        # A lower negative power leaves the range sooner, and 0 ** 0 has no slope.
+        divisor = jnp.where(y < 0, x, 1)
+        exponent = jnp.where((y < 0) | ((y == 0) & (x == 0)), y, y - 1)
+        return dx * _reciprocal(divisor, divisor) * (y * (in_slopes or power)(x, exponent))
 
-    power.defjvps(by_base, lambda dy, value, x, _: dy * (value * log(jnp.where(x == 0, 1, x))))
+    def by_exponent(dy: Array, value: Array, x: Array, _: Array) -> Array:
+        return dy * (value * log(jnp.where(x == 0, 1, x)))
+
+    power = _with_terms(fn, by_base, by_exponent)
     return power
 
 
-_log = as_log(jnp.log)
-_power = as_power(jnp.power, _log)
-# The derivatives of these are sound wherever their values are finite.
-SOUND: dict[str, Any] = {"div": _divide, "log": _log, "log1p": as_log1p(jnp.log1p)}
+@functools.cache
+def _inverse_power(n: int) -> Function:
+    slope = lambda dx, value, x: dx * _reciprocal(x, x) * (n * value)
+    return _with_terms(lambda x: lax.integer_pow(x, n), slope)
+
+
+_divide = _with_terms(
+    lax.div,
+    lambda da, _, a, b: da * _reciprocal(b, a),
+    lambda db, quotient, a, b: -(db * _reciprocal(b, a)) * quotient,
+)
+sound_log = as_log(lax.log)
+_power = as_power(lax.pow, sound_log)
+_SOUND = {"div": _divide, "log": sound_log, "log1p": as_log(lax.log1p, 1)}
+
+
+def operands(equation: Any, inputs: list[Any]) -> list[Array]:
+    """The inputs of an elementwise equation, in the shape and precision of its result."""
+    result = equation.outvars[0].aval
+    cast = lambda x: x if jax.typeof(x).dtype == result.dtype else jnp.asarray(x, result.dtype)
+    return [jnp.broadcast_to(cast(x), result.shape) for x in inputs]
+
+
+def is_real(equation: Any) -> bool:
+    """Whether an equation has one result, of floating-point type."""
+    types = [getattr(v.aval, "dtype", bool) for v in equation.outvars]
+    return len(types) == 1 and bool(jnp.issubdtype(types[0], jnp.floating))
 
 
 def quotient_rule(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[Any]:
     """A rule for `jaxprs.run` that uses these wherever a denominator or an argument varies."""
     name = equation.primitive.name
-    if any(varying) and all(jnp.issubdtype(jax.typeof(x).dtype, jnp.floating) for x in inputs):
-        if name in SOUND and varying[-1]:
-            return [SOUND[name](*inputs)]
+    if any(varying) and is_real(equation):
+        if name in _SOUND and varying[-1]:
+            return [_SOUND[name](*inputs)]
         if name == "pow" and varying[0]:
-            return [_power(*jnp.broadcast_arrays(*inputs))]
+            return [_power(*operands(equation, inputs))]
         if name == "integer_pow" and equation.params["y"] < 0:
-            return [_divide(jnp.ones_like(*inputs), *inputs) ** -equation.params["y"]]
+            return [_inverse_power(equation.params["y"])(*inputs)]
     return apply(equation, inputs)

@@ -5,6 +5,7 @@ Written out, the rounds fuse with what uses them.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,7 +14,10 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn
 
-from jaxest.numerics.vector_math import vector_rule
+from jaxest.numerics.exactness import Need
+from jaxest.numerics.jaxprs import Planned, Rule
+from jaxest.numerics.quotients import quotient_rule
+from jaxest.numerics.vector_math import vector_plan
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
@@ -35,8 +39,7 @@ def _hashes(keys: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
     return x, y
 
 
-def unrolled(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[Any]:
-    """A rule for `jaxprs.run` that changes no bits, and speeds up what is made of them too."""
+def _unroll(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[Any]:
     name, options = equation.primitive.name, equation.params
     if not (
         (name == "random_split" or (name == "random_bits" and options["bit_width"] >= 32))
@@ -44,8 +47,15 @@ def unrolled(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list
         and jax.random.key_impl(inputs[0]) == "threefry2x32"
         and _WORTHWHILE <= math.prod(equation.outvars[0].aval.shape) < 2**32  # type: ignore[attr-defined]
     ):
-        return vector_rule(equation, inputs, varying)
+        return quotient_rule(equation, inputs, varying)
     x, y = _hashes(inputs[0], tuple(options["shape"]))
     if name == "random_split":
         return [jax.random.wrap_key_data(jnp.stack([x, y], -1), impl="threefry2x32")]
     return [x ^ y if options["bit_width"] == 32 else x.astype(np.uint64) << 32 | y]
+
+
+@Planned
+def unrolled(closed: Any, varying: Sequence[bool]) -> Rule:
+    """A rule for `jaxprs.run` that changes no bits, and speeds up what is made of them too."""
+    # The results are data, which whoever reads them may round or compare.
+    return vector_plan(closed, [False] * len(varying), Need.EXACT_DATA, _unroll)

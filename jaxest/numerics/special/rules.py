@@ -13,6 +13,18 @@ from jax.custom_derivatives import SymbolicZero
 
 Function = Callable[..., Array]
 
+SEAMLESS = "jaxest_seamless"
+
+
+def seamless(fn: Callable[..., Any]) -> jax.custom_jvp:
+    """`jax.custom_jvp(fn)`, marked as a function whose branches agree where they meet.
+
+    Its comparisons then need no exact arguments, and a logarithm before them can be a fast one.
+    """
+    named = lambda *args: fn(*args)
+    named.__name__ = named.__qualname__ = SEAMLESS
+    return jax.custom_jvp(named)
+
 
 def as_float(x: Any) -> Array:
     """`x` as an array of the default floating-point type."""
@@ -36,7 +48,7 @@ def with_slopes(*slopes: Function) -> Callable[[Function], Function]:
     """
 
     def decorate(fn: Function) -> Function:
-        inner = jax.custom_jvp(jax.jit(fn))
+        inner = seamless(jax.jit(fn))
 
         def rule(args: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
             value, moving = inner(*args), _moving(tangents)
@@ -70,7 +82,7 @@ def looping(fn: Function) -> Function:
 
 def _by_partials(fn: Callable[..., Any], loops: bool) -> Callable[..., Any]:
     fn = jax.jit(fn)
-    inner = jax.custom_jvp(_unmapped(fn) if loops else fn)
+    inner = seamless(_unmapped(fn) if loops else fn)
 
     @functools.cache
     def extended(moving: tuple[int, ...]) -> Callable[..., Any]:
