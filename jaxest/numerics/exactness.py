@@ -11,7 +11,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
+from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxest.numerics.jaxprs import name_of, run
@@ -45,6 +45,12 @@ _SINGULAR = {
     "div", "pow", "integer_pow", "sqrt", "rsqrt", "cbrt", "log", "log1p", "lgamma", "digamma",
     "tan", "asin", "acos", "acosh", "atanh", "erf_inv",
 }  # fmt: skip
+# No rounding changes the sign of an exponential, or of sums and products of them.
+_POSITIVE = {"exp", "exp2", "logistic", "erfc"}
+_KEEPS_POSITIVE = {
+    "add", "mul", "div", "sqrt", "reduce_sum", "reduce_prod", "cumsum", "dot_general",
+    "broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "concatenate", "stack",
+}  # fmt: skip
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _CONTROL_FLOW = {"scan", "while", "cond", "remat2", "checkpoint"}
 
@@ -52,6 +58,7 @@ _CONTROL_FLOW = {"scan", "while", "cond", "remat2", "checkpoint"}
 @dataclasses.dataclass(eq=False)
 class _Value:
     generic: bool  # it depends on a parameter or a random draw, and meets an edge only by chance
+    positive: bool = False
     need: Need = Need.NOTHING
 
 
@@ -67,10 +74,12 @@ def _propagate(closed: Any, arguments: list[_Value], of_outputs: Need) -> list[N
     steps = []
 
     def record(equation: JaxprEqn, inputs: list[Any], _: list[bool]) -> list[Any]:
-        generic = equation.primitive.name.startswith("random_") or any(
+        name = equation.primitive.name
+        positive = name in _POSITIVE or (name in _KEEPS_POSITIVE and all(map(_is_positive, inputs)))
+        generic = name.startswith("random_") or any(
             isinstance(x, _Value) and x.generic for x in inputs
         )
-        outputs = [_Value(generic) for _ in equation.outvars]
+        outputs = [_Value(generic, positive) for _ in equation.outvars]
         steps.append((equation, inputs, outputs, generic))
         return outputs
 
@@ -96,7 +105,7 @@ def _propagate(closed: Any, arguments: list[_Value], of_outputs: Need) -> list[N
 def _asks(equation: JaxprEqn, inputs: list[Any], need: Need, generic: bool) -> list[Need]:
     """What an equation needs of each input. One that is not known here needs them exact."""
     name, count = equation.primitive.name, len(inputs)
-    if name == "is_finite" or (name in _COMPARISONS and _tests_finiteness(*inputs)):
+    if name == "is_finite" or (name in _COMPARISONS and _is_guard(*inputs)):
         return [Need.CLOSE] * count
     if need == Need.EXACT or _is_cast(equation):
         return [Need.EXACT] * count
@@ -140,7 +149,20 @@ def _is_cast(equation: Any) -> bool:
     )
 
 
-def _tests_finiteness(left: Any, right: Any) -> bool:
-    """Whether a comparison only looks for NaN or an infinity."""
-    known = [x for x in (left, right) if not isinstance(x, (_Value, Tracer))]
-    return left is right or any(np.isinf(x).all() for x in known)
+def _is_literal(x: Any) -> bool:
+    return not isinstance(x, (_Value, Array))
+
+
+def _is_positive(x: Any) -> bool:
+    if _is_literal(x):
+        return bool(np.all(np.asarray(x) > 0))
+    return isinstance(x, _Value) and x.positive
+
+
+def _is_guard(left: Any, right: Any) -> bool:
+    """Whether a comparison only looks for NaN, an infinity or an underflow."""
+    for value, bound in ((left, right), (right, left)):
+        if _is_literal(bound):
+            bound = np.asarray(bound)
+            return bool(np.all(np.isinf(bound) | ((bound == 0) & _is_positive(value))))
+    return left is right

@@ -29,6 +29,7 @@ _LOG_TWO = 0.6931471803691238, 1.9082149292705877e-10  # the first's multiples a
 _HALF_BITS = 25  # products of two numbers so short are exact
 _EXACT_BITS = 44  # a power this short is recognised as an exact one
 _POWER_ERROR = 2.0**-50  # a bound on the relative error of an ordinary power
+_LGAMMA_OVERFLOWS = 2.556e305
 _ARTANH = [2 / k for k in range(1, 23, 2)]
 _SINC = [(-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(11)]
 _ERF = [2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(13)]
@@ -117,7 +118,7 @@ def power(x: Array, y: Array) -> Array:
     head, short = _shortened(log(jnp.abs(x)), _HALF_BITS), _shortened(y, _HALF_BITS)
     lost = (short * head - rounded) + ((y - short) * head + y * _log_less(jnp.abs(x), head))
     rough = jnp.exp(rounded)
-    size = jnp.where((jnp.abs(lost) < 1) & (rough < jnp.inf), rough + rough * lost, rough)
+    size = rough * jnp.where(jnp.abs(lost) < 1, 1 + lost, 1)
     # Close to one the error is smaller, and 1 - x ** y must keep its sign.
     nearest = _shortened(size, _EXACT_BITS)
     error = _POWER_ERROR * jnp.minimum(jnp.abs(rounded), 1)
@@ -142,7 +143,7 @@ def lgamma(x: Array) -> Array:
     main = (w - 0.5) * log(w) - w + LOG_ROOT_TWO_PI + stirling_error_beyond_one(1 / w)
     value = jnp.where(x < 0, -main, main) - log(_sine(x))
     value -= jnp.where((x == 1) | (x == 2), lax.stop_gradient(value), 0)  # the slopes remain
-    return jnp.where(jnp.isinf(x), jnp.inf, value)
+    return jnp.where(jnp.abs(x) > _LGAMMA_OVERFLOWS, jnp.inf, value)
 
 
 @seamless
