@@ -22,8 +22,8 @@ HEADROOM = 1e6  # within this factor of overflow, a reciprocal's products start 
 
 @seamless
 def _reciprocal(x: Array, partner: Array) -> Array:
-    """1 / x; but NaN beside a `partner` close to overflow, where its underflow would matter."""
-    size = jnp.abs(partner)
+    """1 / x; but NaN if x and `partner` are close to overflow, where its underflow would matter."""
+    size = jnp.minimum(jnp.abs(x), jnp.abs(partner))
     close = (size > jnp.finfo(size.dtype).max / HEADROOM) & (size < jnp.inf)
     return 1 / jnp.where(close, jnp.nan, x)
 
