@@ -33,6 +33,30 @@ def test_powers():
         np.testing.assert_allclose(jax.jit(vector_math.power)(x, y), x**y, 2e-14)
 
 
+def test_exact_powers_are_exact():
+    pairs = [
+        (b / s, k)
+        for b in range(-99, 99)
+        for s in (1, 16)
+        for k in range(44)
+        if abs(b) ** k < 2**44
+    ]
+    pairs += [(2, k) for k in range(-1021, 1024)] + [(b * b, 0.5) for b in range(999)]
+    x, y = np.transpose(pairs)
+    np.testing.assert_array_equal(jax.jit(vector_math.power)(x, y), x**y)
+
+
+def test_huge_and_tiny_powers_keep_their_digits():
+    x = np.concatenate([SIZES, 1 + 10 ** RNG.uniform(-15, 0, 5000)])
+    y = RNG.uniform(-700, 700, x.size) / np.log(x)
+    np.testing.assert_allclose(jax.jit(vector_math.power)(x, y), x**y, 1e-14)
+
+
+def test_zeros_are_exact():
+    assert not jax.jit(vector_math.lgamma)(np.array([1.0, 2.0])).any()
+    assert np.signbit(jax.jit(vector_math.log1p)(np.array([0.0, -0.0]))).tolist() == [False, True]
+
+
 def test_log_gamma_and_two_derivatives():
     x = np.concatenate([SIZES[np.abs(np.log10(SIZES)) < 70], RNG.uniform(-30, 0, 1000), [1, 2]])
     fn = vector_math.lgamma
@@ -42,7 +66,7 @@ def test_log_gamma_and_two_derivatives():
         found = jax.jit(jax.vmap(fn))(x)
         np.testing.assert_allclose(found, expected, 1e-12, 0 if order == 2 else 1e-13)
         fn = jax.grad(fn)
-    poles = jax.jit(vector_math.lgamma)(np.array([0.0, -1, -2, -1e300, np.inf]))
+    poles = jax.jit(vector_math.lgamma)(np.array([0.0, -1, -2, -1e300, -1.7e308, np.inf]))
     assert (poles == np.inf).all()
 
 
