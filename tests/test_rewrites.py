@@ -186,6 +186,8 @@ def test_a_finite_slope_is_not_repaired_away(fn, x):
 
 def _power(x, y):
     """The value, and the first two derivatives in the base."""
+    if x < 0 and y > 2**53:
+        raise ArithmeticError  # y - 1 rounds to an even number
     factors = 1, y, y * (y - 1)
     return [
         factor and factor * (x**y / x**k if x else x ** (y - k)) for k, factor in enumerate(factors)
@@ -278,7 +280,7 @@ def by_mpmath(tree, seen, blur, met):
     if not np.isfinite(seen[tree]):
         raise ArithmeticError
     if not branches or name in JUMPS:
-        return mp.mpf(seen[tree]), gradient + [name == 0, name == 1], hessian
+        return mp.mpf(seen[tree]), gradient + np.array([name == 0, name == 1]), hessian
     values, gradients, hessians = zip(
         *(by_mpmath(b, seen, blur, met) for b in branches), strict=True
     )
@@ -389,7 +391,5 @@ def test_random_expressions(seed):
         for k in np.flatnonzero(~same(found, expected).all(1)):
             seen = dict(zip(nodes, steps[k].tolist(), strict=True))
             if not (fine := is_acceptable(found[k], expected[k], tree, seen)).all():
-                faults.append(
-                    f"{name} at {points[k]} {np.flatnonzero(~fine)}: {found[k][~fine]}, not {expected[k][~fine]}"
-                )
+                faults.append(f"{name} at {points[k]}: {found[k][~fine]}, not {expected[k][~fine]}")
     assert not faults, f"{tree}: {len(faults)} faults, such as {faults[:: len(faults) // 3 + 1]}"
