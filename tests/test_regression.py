@@ -2,7 +2,6 @@
 
 import pickle
 
-import jax
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -44,13 +43,18 @@ def test_formula_names_and_new_data():
     assert abs(np.std(drawn["y"] - exact.fittedvalues) / fit.params["scale"] - 1) < 0.3
 
 
-def test_a_repeated_formula_shares_compiled_code_but_never_an_encoding():
+def test_a_repeated_formula_shares_compiled_code_but_never_its_centres():
     form = lambda fit: fit.problems.groups[0].form
     first, again = jx.mle(linear(), frame()), jx.mle(linear(), frame())
     assert form(first) is form(again)
     assert form(jx.mle(linear(), pl.from_pandas(frame()))) is form(first)
-    models = [linear().prepare_data(frame(seed))[0] for seed in (0, 1)]
-    assert jax.tree.structure(models[0]) != jax.tree.structure(models[1])
+    other = jx.mle(linear(), frame(1))
+    assert form(other) is form(first)
+    for fit, data in ((first, frame()), (other, frame(1))):
+        assert_allclose(
+            fit.model.prepare_data(frame(2))[1]["~ center(x) + group"][:, 1],
+            frame(2).x - data.x.mean(),
+        )
 
 
 def test_incomplete_rows_stay_in_place():

@@ -1,6 +1,7 @@
 """Where a posterior leads: the prior for more data, and the distribution of a new row."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
@@ -13,6 +14,7 @@ from jaxest.bayes.answer import Answer
 from jaxest.bayes.conjugate import Conjugate, Rule, live_terms, update
 from jaxest.core.columns import as_arrays
 from jaxest.core.errors import ModelError
+from jaxest.core.frames import as_table
 from jaxest.core.model import Model, const
 from jaxest.core.prior import as_penalties
 from jaxest.core.problem import Problem
@@ -72,7 +74,11 @@ class Predictive(Model):
     def log_prob(self, row: Any) -> Array:
         """The log density of a row, or of each of several on leading axes."""
         model, form = self._at(self.values[0]), self.problem.form
-        row = as_arrays(model.prepare_data(row)[1] if form.structure.num_leaves > 1 else row)
+        row = as_arrays(
+            model.prepare_data(row)[1]
+            if isinstance(as_table(row), Mapping) or form.structure.num_leaves > 1
+            else row
+        )
         wanted = jax.tree.unflatten(form.structure, range(len(form.leaves)))
         given = dict(jax.tree.flatten_with_path(row)[0])
         paths = [path for path, k in jax.tree.flatten_with_path(wanted)[0] if k in form.used]

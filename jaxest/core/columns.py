@@ -1,5 +1,7 @@
 """Turn data as people have it into plain arrays."""
 
+import datetime
+import decimal
 import numbers
 import re
 from collections.abc import Mapping
@@ -10,16 +12,20 @@ import narwhals as nw
 import numpy as np
 
 from jaxest.core.errors import DataError
+from jaxest.core.frames import (
+    Unreadable,
+    as_table,
+    check_indexes,
+    collected,
+    is_frame,
+    is_series,
+    names_of,
+    values_of,
+)
 from jaxest.runtime.tracing import is_array, is_tracer, namespace
 
 _SHOWN = 100  # how many cells to search for an example
-
-
-class Unreadable(NamedTuple):
-    """A column of text or dates. It is an error only if the model reads it."""
-
-    shape: tuple[int, ...]
-    reason: str
+_REAL = (numbers.Real, decimal.Decimal, np.bool_)  # NumPy counts a duration among them
 
 
 class Columns(NamedTuple):
@@ -30,18 +36,13 @@ class Columns(NamedTuple):
     order: tuple[str, ...] | None  # a data frame's columns, as it orders them
 
 
-def is_frame(data: Any) -> bool:
-    """Whether `data` is a pandas, polars or Arrow table."""
-    return not isinstance(data, (dict, tuple, list, np.ndarray, jax.Array)) and (
-        nw.dependencies.is_into_dataframe(data)
-    )
-
-
 def read(data: Any) -> Columns:
     """Flatten a dataset."""
+    data = collected(data)
+    check_indexes(data=data)
     tree = _as_tree(data)
     leaves, structure = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, Unreadable))
-    return Columns(leaves, structure, tuple(tree) if is_frame(data) else None)
+    return Columns(leaves, structure, names_of(data) if is_frame(data) else None)
 
 
 def as_arrays(data: Any) -> Any:
@@ -58,18 +59,13 @@ def column_names(structure: Any) -> list[str]:
 
 
 def _as_tree(data: Any) -> Any:
-    if isinstance(data, Mapping):
-        return {key: _as_tree(value) for key, value in data.items()}
+    if isinstance(data, Unreadable):
+        return data
+    if isinstance(table := as_table(data), Mapping):
+        return {key: _as_tree(value) for key, value in table.items()}
     if isinstance(data, tuple) and not all(isinstance(x, numbers.Real) for x in data):
         parts = map(_as_tree, data)
         return type(data)(*parts) if hasattr(data, "_fields") else tuple(parts)
-    if isinstance(data, list) and data and isinstance(data[0], Mapping):
-        return {key: as_column([record.get(key) for record in data]) for key in data[0]}
-    if isinstance(data, np.ndarray) and data.dtype.names:
-        return {name: as_column(data[name]) for name in data.dtype.names}
-    if is_frame(data):
-        frame = nw.from_native(data, eager_only=True)
-        return {name: _from_series(frame.get_column(name)) for name in frame.columns}
     if data is None or type(data) in (int, bool, str):
         return data
     return as_column(data)
@@ -77,15 +73,15 @@ def _as_tree(data: Any) -> Any:
 
 def as_column(values: Any) -> Any:
     """One column as a numeric array, with NaN for what is missing; or `Unreadable`."""
-    if is_tracer(values):
+    if is_tracer(values) or isinstance(values, Unreadable):
         return values
     if np.ma.isMaskedArray(values) and values.dtype.kind in "biuf":
         return (
             np.ma.filled(values.astype(float), np.nan) if np.ma.is_masked(values) else values.data
         )
     if not is_array(values):
-        if nw.dependencies.is_into_series(values):
-            return _from_series(nw.from_native(values, series_only=True))
+        if is_series(values):
+            return _from_series(values)
         if isinstance(values, (list, tuple)) and values and is_tracer(values[0]):
             return namespace().asarray(values)
     try:
@@ -98,9 +94,11 @@ def as_column(values: Any) -> Any:
 
 
 def _from_series(series: Any) -> Any:
-    if series.dtype == nw.String:
-        return _unreadable((len(series),), series.drop_nulls().head(_SHOWN).to_list())
-    return as_column(series.to_numpy())
+    if nw.dependencies.is_into_series(series):  # text is slow to convert, and seldom read
+        seen = nw.from_native(series, series_only=True)
+        if seen.dtype == nw.String and seen.null_count() < len(seen):
+            return _unreadable((len(seen),), seen.drop_nulls().head(_SHOWN).to_list())
+    return as_column(values_of(series))
 
 
 def _from_objects(array: np.ndarray) -> Any:
@@ -113,7 +111,7 @@ def _from_objects(array: np.ndarray) -> Any:
         return as_column(list(items))
     values: Any = np.empty(len(items))
     for position, item in enumerate(items):
-        if isinstance(item, (numbers.Number, np.bool_)):
+        if isinstance(item, _REAL) and not isinstance(item, np.timedelta64):
             values[position] = item
         elif item is None or type(item).__name__ in ("NAType", "MaskedConstant"):
             values[position] = np.nan
@@ -137,5 +135,8 @@ def _unreadable(shape: tuple[int, ...], cells: list[Any]) -> Unreadable:
     if isinstance(example, (str, bytes)):
         advice = "Convert it to numbers: integer codes or indicator columns for categories"
         return Unreadable(shape, f"holds text, such as {str(example)!r}. {advice}")
-    advice = "Convert it to real numbers: a date to days since some origin, say"
+    if isinstance(example, (datetime.timedelta, np.timedelta64)):
+        advice = "Give them a unit: divide by np.timedelta64(1, 'D') for days"
+        return Unreadable(shape, f"holds durations, such as {example}. {advice}")
+    advice = "Convert it to real numbers: for a date, (date - start) / np.timedelta64(1, 'D')"
     return Unreadable(shape, f"holds values that are not real numbers, such as {example}. {advice}")

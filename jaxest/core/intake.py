@@ -12,6 +12,7 @@ from jaxest.core.hooks import is_rowwise
 from jaxest.core.layout import Skeleton
 from jaxest.core.model import Model
 from jaxest.core.padding import Table, cleaned, grouped, padded, stacked
+from jaxest.core.preparation import model_count, prepared
 from jaxest.core.prior import as_penalties
 from jaxest.core.problem import Problem
 from jaxest.core.reading import Reader
@@ -60,18 +61,12 @@ def take_in(
         hint = f" Create one: {model.__name__}()." if isinstance(model, type) else ""
         raise ModelError(f"The model must be an instance of jx.Model, not {model!r}.{hint}")
     data, weights, mesh = unmarked(data, weights, is_rowwise(model) and not (mapped or as_given))
+    weighted = weights is not None
+    model, data, weights, mapped = prepared(model, data, weights, mapped)
     ragged = "data" in mapped and isinstance(data, list)
-    if ragged and not data:
-        raise DataError("The batch has no datasets.")
-    if ragged:
-        data = list(data)
-        for k, dataset in enumerate(data):  # any dataset may change the model: one with NaN, say
-            model, data[k] = model.prepare_data(dataset)
-    else:
-        model, data = model.prepare_data(data)
     rowwise = is_rowwise(model)
     as_given = as_given or not rowwise
-    if as_given and (weights is not None or missing == "drop"):
+    if as_given and (weighted or missing == "drop"):
         raise DataError(
             f"{type(model).__name__} takes its data whole, so it cannot use weights or drop rows. "
             "Define log_prob(row), with expected_stats(row) for EM, or remove the rows yourself."
@@ -80,16 +75,15 @@ def take_in(
     check_code(model)  # a model may hold a result, as a predictive distribution does
     leaves, structure = jax.tree.flatten(model)
     leaves = [np.float64(x) if type(x) is float else x for x in leaves]
-    sizes = {"model": _model_count(leaves)} if "model" in mapped else {}
+    sizes = {"model": model_count(leaves)} if "model" in mapped else {}
     skeleton = Skeleton.of(leaves, structure, len(sizes))
     fixed = () if fixed is None else (fixed,) if isinstance(fixed, str) else _names(fixed)
     reader = Reader(skeleton, fixed, rowwise, int("data" in mapped and not ragged), {})
     take = lambda data, weights: _table(reader, data, weights, "weights" in mapped, as_given)
 
     if ragged:
-        each = [weights] * len(data) if weights is None or isinstance(weights, str) else weights
-        sizes |= {"data": len(data), "weights": len(each)}
-        tables = [take(*pair) for pair in zip(data, each, strict=False)]
+        sizes["data"] = len(data)
+        tables = list(map(take, data, weights))
     else:
         tables = [take(data, weights)]
         if "data" in mapped:
@@ -148,16 +142,6 @@ def _names(fixed: Any) -> tuple:
     return tuple(fixed)
 
 
-def _model_count(leaves: list[Any]) -> int:
-    counts = {x.shape[:1] for x in leaves if is_array(x)}
-    if len(counts) != 1 or counts == {()}:
-        raise DataError(
-            "In a batch of models, every parameter and constant needs the same leading axis. "
-            "A list of models works too."
-        )
-    return counts.pop()[0]
-
-
 def _table(reader: Reader, data: Any, weights: Any, several: bool, as_given: bool) -> Table:
     found = read(data)
     if as_given and reader.rowwise:
@@ -167,6 +151,8 @@ def _table(reader: Reader, data: Any, weights: Any, several: bool, as_given: boo
     # An empty member of a ragged batch of row models is only a bad dataset.
     if (not found.leaves or (empty and all(empty))) and not reader.rowwise:
         raise DataError("The data have no rows.")
+    if found.order and isinstance(weights, str):  # weights are no part of a row read as a vector
+        found = found._replace(order=tuple(name for name in found.order if name != weights))
     form, columns = reader(found)
     if weights is None:
         return Table(form, columns, None, reader.lead)
@@ -175,7 +161,7 @@ def _table(reader: Reader, data: Any, weights: Any, several: bool, as_given: boo
         if not isinstance(named, dict) or weights not in named:
             raise DataError(f"weights names {weights!r}, which is not a column of the data.")
         weights = named[weights]
-    weights = weights if isinstance(weights, Unreadable) else as_column(weights)
+    weights = as_column(weights)
     if isinstance(weights, Unreadable):
         raise DataError(f"The column of weights {weights.reason}.")
     rows = columns[0].shape[reader.lead]

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxest.core.columns import Unreadable, as_arrays, read
+from jaxest.core.columns import as_arrays
 from jaxest.core.errors import DataError, ModelError, check_count, listing
+from jaxest.core.frames import Unreadable, as_table, categories_of, collected, is_series, values_of
 from jaxest.core.keys import key_data, key_for
 from jaxest.core.layout import fields_of
 from jaxest.core.model import Model
+from jaxest.core.snapshot import snapshot
 from jaxest.runtime.kernels import call_current
 from jaxest.runtime.tracing import is_tracer
 
@@ -35,10 +37,10 @@ def simulate(model: Any, key: Any = None, n: int | None = None, design: Any = No
     if n is not None:
         check_count("n", n)
     if design is not None:
-        model, design = model.prepare_data(design)
+        model, design = model.prepare_data(collected(design))
     arrays = None if design is None else as_arrays(design)
     drawn = call_current(_draw, model, key_data(key), None if n is None else int(n), arrays)
-    return _with_text(drawn, design)
+    return _with_design(drawn, design)
 
 
 def draw(model: Any, key: Array, n: int | None = None, design: Any = None) -> Any:
@@ -120,16 +122,21 @@ def _fitted(fit: Any) -> Model:
 
 
 def _draw(model: Any, key: Array, n: int | None, design: Any) -> Any:
-    return draw(model, key_for(key), n, design)
+    """A dataset, with None for each column of the design that was not drawn."""
+    drawn = draw(model, key_for(key), n, design)
+    if not (isinstance(drawn, dict) and isinstance(design, dict)):
+        return drawn
+    return {name: None if x is design.get(name) else x for name, x in drawn.items()}
 
 
-def _with_text(data: Any, design: Any) -> Any:
-    """`data` with the design's columns of text, which no kernel can carry, put back."""
-    if design is None or not isinstance(data, dict):
+def _with_design(data: Any, design: Any) -> Any:
+    """`data` with the design's other columns as they were given. A kernel would convert them."""
+    if not (isinstance(data, dict) and isinstance(table := as_table(design), Mapping)):
         return data
-    leaves, structure, _ = read(design)
-    given = jax.tree.unflatten(structure, leaves)
-    if not isinstance(given, dict):
-        return data
-    text = [name for name, column in given.items() if isinstance(column, Unreadable)]
-    return data | {name: np.asarray(design[name]) for name in text if data.get(name) is None}
+    # Only its own type keeps a category's levels, and their order.
+    own = lambda x: (
+        values_of(x) if (is_series(x) or isinstance(x, list)) and not categories_of(x) else x
+    )
+    given = {name: x for name, x in table.items() if not isinstance(x, Unreadable)}
+    kept = {name: own(x) for name, x in given.items() if data.get(name) is None}
+    return {name: x for name, x in data.items() if x is not None} | snapshot(kept, ())

@@ -16,6 +16,7 @@ from jaxest.core.latent_steps import each_row
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.inference.guards import require_estimate
+from jaxest.inference.new_rows import like_source
 from jaxest.inference.rows import host_weights, row_count
 from jaxest.runtime.kernels import call
 from jaxest.runtime.traced import Traced
@@ -43,7 +44,7 @@ def _of_one(fit: Fit, fn: Callable[[Array], Array] | None, data: Any) -> np.ndar
             f"{fit.layout.title}, and independent rows."
         )
     if data is not None:
-        problem = take_in(model, data).batch.groups[0]
+        problem = take_in(model, like_source(fit, data)).batch.groups[0]
         if fault := describe_data(problem):
             raise DataError(fault)
     problem = problem.replace(values=fit.solution.values)

@@ -21,6 +21,7 @@ from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Mark, Solution
 from jaxest.inference.derived import Derived, at_95, derive
 from jaxest.inference.guards import require_estimate
+from jaxest.inference.new_rows import encoded_rows, own_row, own_rows
 from jaxest.inference.quantity import arguments
 from jaxest.inference.refits import first_model
 from jaxest.inference.traced import Request
@@ -49,13 +50,12 @@ def predict(
             f"{fit.layout.title} does not say what to predict. Define expected_value(row), "
             "or pass fn, as in jx.predict(fit, data, lambda model, row: ...)."
         )
+    cast = functools.partial(_rows, fit)
     if data is not None:
-        data = model.prepare_data(data)[1]
-    elif fit.batched or fit.source is None or fit.source.member is not None:
+        return Prediction(fit, encoded_rows(fit, data, cast), fn)
+    if fit.batched or fit.source is None or fit.source.member is not None:
         raise DataError("Give the rows to predict at: jx.predict(fit, data).")
-    else:
-        data = fit.source.data
-    return Prediction(fit, _rows(fit, data), fn)
+    return Prediction(fit, own_rows(fit, cast), fn)
 
 
 def _rows(fit: Fit, data: Any) -> Any:
@@ -66,6 +66,8 @@ def _rows(fit: Fit, data: Any) -> Any:
 
     def cast(path: Any, column: Any) -> np.ndarray:
         like = known.get(path, Column(np.shape(column)[1:], float))
+        if like.dtype is not float and (np.asarray(column) != np.asarray(column, like.dtype)).any():
+            raise DataError(f"The model needs whole numbers in data{jax.tree_util.keystr(path)}.")
         column = np.asarray(column, like.dtype)
         if column.shape == like.shape:  # one row, or a value for them all
             return column[None]
@@ -76,7 +78,8 @@ def _rows(fit: Fit, data: Any) -> Any:
             )
         return column.reshape(len(column), *like.shape)
 
-    rows = jax.tree.map_with_path(cast, as_arrays(data))
+    with np.errstate(invalid="ignore"):
+        rows = jax.tree.map_with_path(cast, as_arrays(data))
     lengths = {len(column) for column in jax.tree.leaves(rows)}
     if len(lengths - {1}) > 1 or not all(lengths) or not lengths:
         raise DataError(
@@ -86,6 +89,7 @@ def _rows(fit: Fit, data: Any) -> Any:
 
 
 def _at_row(fn: Any, model: Any, row: Any) -> Array:
+    row = own_row(model, row)
     try:
         return jnp.asarray(model.expected_value(row) if fn is None else fn(model, row), float)
     except KeyError as error:
@@ -214,8 +218,9 @@ def _quantiles(problem: Problem, solution: Solution, shared: tuple[Any, ...]) ->
     def quantiles(row: Any) -> Any:
         def one(number: Array) -> Any:
             free = solution.free + root @ jax.random.normal(key_for(key, number, 0), root.shape[1:])
-            design = take(row, None)
-            drawn = draw(problem.model(problem.params(free)), key_for(key, number, 1), 1, design)
+            model = problem.model(problem.params(free))
+            design = take(own_row(model, row), None)
+            drawn = draw(model, key_for(key, number, 1), 1, design)
             if isinstance(drawn, dict) and isinstance(design, dict):
                 drawn = {name: x for name, x in drawn.items() if x is not design.get(name)}
             return take(drawn, 0)

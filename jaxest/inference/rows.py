@@ -5,12 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import narwhals as nw
 import numpy as np
 from jax import Array
 
-from jaxest.core.columns import is_frame
 from jaxest.core.errors import DataError, listing, rows_named
+from jaxest.core.frames import Unreadable, as_table, check_indexes, values_of
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Solution
@@ -74,6 +73,8 @@ def cluster_codes(fit: Fit, clusters: Any, lengths: list[int], live: Any = None)
     if isinstance(clusters, str):
         clusters = _column(fit, clusters)
     apart = labels_apart(fit, clusters)
+    for k, data in enumerate(_datasets(fit)):
+        check_indexes(data=data, clusters=clusters[k] if apart else clusters)
     shared = None if apart else _numbered(clusters)
     codes = np.zeros((len(lengths), max(lengths)), int)
     for k, length in enumerate(lengths):
@@ -96,16 +97,27 @@ def labels_apart(fit: Fit, clusters: Any) -> bool:
     return fit.batched and len(clusters) == len(fit) and np.ndim(next(iter(clusters))) > 0
 
 
+def _datasets(fit: Fit) -> list[Any]:
+    """The fit's data as they were given: each of a listed batch, or else the one."""
+    if fit.source is None:
+        return []
+    data, member = fit.source.data, fit.source.member
+    if not (isinstance(data, list) and (fit.batched or member is not None)):
+        return [data]
+    return data if member is None else [data[member]]
+
+
 def _column(fit: Fit, name: str) -> Any:
     def pick(data: Any) -> Any:
-        if is_frame(data):
-            data = nw.from_native(data, eager_only=True).to_dict()
+        data = as_table(data)
         if not isinstance(data, Mapping) or name not in data:
             known = f" They have {listing(list(data), 12)}." if isinstance(data, Mapping) else ""
             raise DataError(
                 f"clusters names {name!r}, which is not a column of the fit's data.{known} "
                 "An array with a label for each row works too."
             )
+        if isinstance(data[name], Unreadable):
+            raise DataError(f"clusters names {name!r}, which {data[name].reason}.")
         return data[name]
 
     if fit.source is None:
@@ -121,7 +133,7 @@ def _numbered(labels: Any) -> np.ndarray:
     """Labels of any kind as integers, with -1 where one is missing."""
     if is_tracer(labels):
         raise DataError("Cluster labels must be known when tracing: pass a NumPy array.")
-    array = np.asarray(labels.to_numpy() if hasattr(labels, "to_numpy") else labels)
+    array = values_of(labels)
     array = array[:, 0] if array.shape[1:] == (1,) else array
     if array.dtype != object:
         return np.where(array != array, -1, np.unique(array, return_inverse=True)[1])

@@ -125,6 +125,12 @@ class Censored(Wrapper):
             return found[0]
         return None
 
+    def roles(self, table: Mapping[str, Any], name: Any = None) -> set[Any]:
+        flags = filter(None, (self._flag_column(table, side) for side in ("left", "right")))
+        limits = [limit for limit in (self.left, self.right) if isinstance(limit, str)]
+        own = {*(flag for flag, _ in flags), *limits, "left_limit", "right_limit", "inspections"}
+        return own | super().roles(table, self._columns(table, self._name(name)))
+
     def read(self, row: Any, name: Any = None) -> Flagged | Between:
         if isinstance(row, (Flagged, Between)):
             return row

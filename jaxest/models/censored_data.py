@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxest.core.columns import Unreadable, as_column
 from jaxest.core.errors import DataError, rows_named
+from jaxest.core.frames import check_indexes
 from jaxest.models.censored_tails import just_below, log_between, log_cdf, log_sf
 from jaxest.runtime.tracing import is_tracer, namespace
 
@@ -95,6 +96,7 @@ def right_censored(value: Any, *, observed: Any = None, censored: Any = None) ->
 
     Give one of `observed` (true where the event was seen) and `censored` (true where it was not).
     """
+    check_indexes(value=value, flags=observed if censored is None else censored)
     return {"value": _numbers(value, "value"), "right_censored": _flags(observed, censored)}
 
 
@@ -103,6 +105,7 @@ def left_censored(value: Any, *, observed: Any = None, censored: Any = None) -> 
 
     Give one of `observed` (true where the value was measured) and `censored` (true where not).
     """
+    check_indexes(value=value, flags=observed if censored is None else censored)
     return {"value": _numbers(value, "value"), "left_censored": _flags(observed, censored)}
 
 
@@ -112,6 +115,7 @@ def interval_censored(lower: Any, upper: Any) -> dict[str, Any]:
     Equal bounds give an exact value. A bound that is infinite or NaN leaves that side open, and a
     row with two NaN bounds is missing.
     """
+    check_indexes(lower=lower, upper=upper)
     xp, lower, upper = namespace(), _numbers(lower, "lower"), _numbers(upper, "upper")
     no_lower, no_upper = xp.isnan(lower), xp.isnan(upper)
     return {

@@ -1,6 +1,6 @@
 """Hidden Markov models with any emissions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest.core.columns import as_arrays, is_frame
+from jaxest.core.columns import as_arrays
 from jaxest.core.constraints import simplex
 from jaxest.core.errors import DataError, ModelError
+from jaxest.core.frames import as_table, collected, is_frame
 from jaxest.core.keys import key_data, key_for
 from jaxest.core.model import param
 from jaxest.core.problem import Problem
@@ -18,7 +19,7 @@ from jaxest.models import hmm_recursions as recursions
 from jaxest.models import mixture_collapse
 from jaxest.models.families.base import Multivariate
 from jaxest.models.hmm_recursions import Lanes, safe_log
-from jaxest.models.hmm_sequences import Sequences, beginnings, columns_of, joined, lists_sequences
+from jaxest.models.hmm_sequences import Sequences, beginnings, joined, lists_sequences
 from jaxest.models.mixture_arguments import as_components
 from jaxest.models.mixture_base import Labelled, given_model
 from jaxest.models.mixture_components import total_over
@@ -134,29 +135,33 @@ class HMM(Labelled):
         return isinstance(self.parts.kinds()[0], Multivariate)
 
     def prepare_data(self, data: Any) -> tuple[Self, Any]:
-        first = None
+        first, parts, data = None, self.parts, collected(data)
         if lists_sequences(data, self._emits_vectors):
-            data = joined([self._unframed(sequence) for sequence in data])
+            data = list(data)
+            for k, sequence in enumerate(data):
+                parts, data[k] = self._unframed(parts, sequence)
+            data = joined(data)
         if isinstance(data, Sequences):
             data, first = data
         elif self.sequence is not None:
             data, first = beginnings(data, self.sequence)
-            data = self._unframed(data, True)
-        parts, data = self.parts.prepare_data(self._unframed(data))
+            parts, data = self._unframed(parts, data, True)
+        parts, data = self._unframed(parts, data)
+        parts, data = parts.prepare_data(data)
         return self.replace(parts=parts), data if first is None else Sequences(data, first)
 
-    def _unframed(self, data: Any, table: bool = False) -> Any:
+    def _unframed(self, parts: Any, data: Any, table: bool = False) -> tuple[Any, Any]:
         """A frame as a matrix if its rows are vectors. Its columns are never sequences."""
         if not (table or is_frame(data)):
-            return data
-        columns = columns_of(data)
+            return parts, data
         if not self._emits_vectors:
-            return columns
-        arrays = as_arrays(columns)
-        if text := [name for name in columns if arrays[name] is None]:
-            raise DataError(f"Column {text[0]!r} does not hold numbers.")
-        parts = [arrays[name] for name in columns]
-        return parts[0] if len(parts) == 1 and parts[0].ndim > 1 else namespace().stack(parts, -1)
+            return parts, as_table(data)
+        parts, data = parts.prepare_data(as_table(data))
+        if not isinstance(data, Mapping):
+            return parts, data
+        columns = list(map(as_arrays, data.values()))  # one column, or traced ones
+        alone = len(columns) == 1 and columns[0].ndim > 1
+        return parts, columns[0] if alone else namespace().stack(columns, -1)
 
     def _emits_numbers(self, x: Array) -> bool:
         """Whether the emission's density acts on each element of an array alone."""

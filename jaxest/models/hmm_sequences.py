@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
-import narwhals as nw
 import numpy as np
 
-from jaxest.core.columns import as_arrays, is_frame
+from jaxest.core.columns import as_arrays
 from jaxest.core.errors import DataError
+from jaxest.core.frames import as_table, is_frame, values_of
 from jaxest.runtime.batch import take
 from jaxest.runtime.tracing import is_array, namespace
 
@@ -59,21 +59,13 @@ def joined(sequences: list[Any]) -> Sequences:
         raise DataError(f"The steps of the sequences differ in shape: {error}") from None
 
 
-def columns_of(table: Any) -> dict[str, Any]:
-    """A frame or a mapping as a dict, in its own order."""
-    if not is_frame(table):
-        return dict(table)
-    frame = nw.from_native(table, eager_only=True)
-    return {name: frame.get_column(name).to_native() for name in frame.columns}
-
-
 def beginnings(table: Any, name: str) -> tuple[dict[str, Any], Any]:
     """The other columns, and where the column `name` changes from one row to the next."""
-    columns = columns_of(table) if is_frame(table) or isinstance(table, Mapping) else {}
+    columns = dict(table) if isinstance(table := as_table(table), Mapping) else {}
     if name not in columns:
         raise DataError(f"sequence names {name!r}, which is not a column of the data.")
     ids = columns.pop(name)
-    ids, xp = ids if is_array(ids) else np.asarray(ids), namespace()
+    ids, xp = ids if is_array(ids) else values_of(ids), namespace()
     changes = ids[..., 1:] != ids[..., :-1]
     first = xp.concatenate([np.ones((*ids.shape[:-1], 1), bool), changes], -1)
     if xp is np and ids.ndim == 1 and first.sum() != len(set(np.asarray(ids).tolist())):

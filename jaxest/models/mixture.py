@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxest.core.constraints import simplex
+from jaxest.core.frames import collected, in_order, is_frame, names_of
 from jaxest.core.latent_domains import Finite
 from jaxest.core.model import param
 from jaxest.core.problem import Problem
@@ -35,6 +37,8 @@ class Mixture(Labelled):
     """
 
     weights: Any = param(simplex)
+    # The columns of the first frame, which the components may have read as a matrix
+    column_order: tuple[Any, ...] = eqx.field(static=True, default=(), repr=False)
 
     def __init__(
         self,
@@ -48,6 +52,7 @@ class Mixture(Labelled):
         if weights is None and np.ndim(k) == 1:
             k, weights = None, k
         self.parts = as_components(components, k, covariance, shared, weights=weights)
+        self.column_order = ()
         even = weights is None and not self.parts.needs_start
         self.weights = np.full(self.k, 1 / self.k) if even else weights
 
@@ -128,8 +133,11 @@ class Mixture(Labelled):
         return mixture_collapse.describe(self.parts, name, index, data, "component")
 
     def prepare_data(self, data: Any) -> tuple[Self, Any]:
-        parts, data = self.parts.prepare_data(data)
-        return self.replace(parts=parts), data
+        parts, data = self.parts.prepare_data(collected(data))
+        if not is_frame(data):
+            return self.replace(parts=parts), data
+        order = self.column_order or names_of(data)
+        return self.replace(parts=parts, column_order=order), in_order(data, order)
 
     def sample(self, key: Array, row: Any = None) -> Any:
         return self.sample_with_label(key, row)[0]

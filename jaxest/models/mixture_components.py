@@ -139,9 +139,18 @@ class Assortment(Components):
         }
 
     def prepare_data(self, data: Any) -> tuple[Self, Any]:
-        prepared = []
+        prepared, encoded = [], {}
         for model in self.components:
+            before = data if isinstance(data, Mapping) else {}
             model, data = model.prepare_data(data)
+            for name, matrix in data.items() if isinstance(data, Mapping) else ():
+                if not str(name).startswith("~") or matrix is before.get(name):
+                    continue
+                if not np.array_equal(encoded.setdefault(name, matrix), matrix, equal_nan=True):
+                    raise DataError(
+                        f"The components have learned different levels or centres for {name!r}. "
+                        "Build the mixture from models that have not been fitted, with coef=."
+                    )
             prepared.append(model)
         return self.replace(components=tuple(prepared)), data
 

@@ -12,13 +12,17 @@ from jax import Array
 
 from jaxest.core.constraints import real
 from jaxest.core.errors import DataError, ModelError, listing
+from jaxest.core.frames import as_table, check_indexes, shape_of
 from jaxest.core.layout import fields_of, params_of
-from jaxest.core.model import inner
-from jaxest.models.families import Normal
-from jaxest.models.formula import encode
+from jaxest.core.model import const, inner
+from jaxest.core.preparation import pooled
+from jaxest.models import formula as formulas
+from jaxest.models.families import Categorical, Normal
+from jaxest.models.families.trials import check_codes
+from jaxest.models.formula import Encoding
 from jaxest.models.regression_links import LINKS, Link, choose_link
 from jaxest.models.regression_predictor import Predictor, solve_normal_equations
-from jaxest.models.wrapper import Wrapper, as_table, check_family, given, innermost, per_row, start
+from jaxest.models.wrapper import Wrapper, check_family, given, innermost, per_row, start
 from jaxest.runtime.tracing import namespace
 
 _MAIN = ("loc", "mean", "rate", "p", "probs", "scale")  # what a formula explains by default
@@ -51,6 +55,8 @@ class Regression(Wrapper):
     )
     predictors: tuple[Predictor, ...] = eqx.field(static=True, default=())
     constants: tuple[tuple[str, str], ...] = eqx.field(static=True, default=())
+    outcome: Encoding | None = eqx.field(static=True, default=None)  # of a response like log(y)
+    learned: Any = const(default=None)  # each formula's centres and knots, by parameter
 
     def __init__(
         self,
@@ -114,6 +120,7 @@ class Regression(Wrapper):
         self.predictors = tuple(predictors)
         self.constants = tuple((n, str(c)) for n, c in covariates.items() if n not in linked)
         as_array = lambda x: None if x is None else jax.device_put(namespace().asarray(x, float))
+        self.outcome = self.learned = None
         self.coef = {name: as_array(coefs.get(name)) for name in linked}
 
     @property
@@ -225,6 +232,50 @@ class Regression(Wrapper):
         labels = {p.name: p.labels for p in self.predictors}
         return {name: x for name, x in {**self.family.element_labels(), **labels}.items() if x}
 
+    def roles(self, table: Mapping[str, Any], name: Any = None) -> set[Any]:
+        names = super().roles(table, name)
+        computed = [x for name in names if _is_computed(name) for x in _read_by(name, table)]
+        shifts = [column for p in self.predictors for column in (p.offset, p.exposure)]
+        return {*names, *computed, *shifts, *dict(self.constants).values()}
+
+    def reserving(self, names: frozenset[str]) -> Self:
+        """The model, with these columns left out of the '.' in its formulas."""
+        return self.replace(predictors=tuple(p.reserving(names) for p in self.predictors))
+
+    def pooled(self, versions: Sequence[Self]) -> Self:
+        """The model with the levels of all these prepared versions, and nothing else of theirs."""
+        predictors = [
+            dataclasses.replace(p, encoding=formulas.pooled([x.encoding for x in each]))
+            if p.is_formula and not p.labels else p
+            for p, *each in zip(self.predictors, *(x.predictors for x in versions), strict=True)
+        ]  # fmt: skip
+        family = pooled(self.family, [version.family for version in versions])
+        return self.replace(family=family, predictors=tuple(predictors))
+
+    def _with_response(self, table: Mapping[str, Any], name: Any) -> tuple[Self, Mapping[str, Any]]:
+        """The table with a column for a response such as 'log(y)', if it has what that needs."""
+        if name in table or not _is_computed(name):
+            return self, table
+        if not (self.outcome.can_read(table) if self.outcome else _read_by(name, table)):
+            return self, table  # new data to predict from have no response
+        learned = self.learned or {}
+        values, outcome, own = formulas.encode(f"{name} - 1", table, self.outcome, learned.get("~"))
+        learned = self.learned if own is None else learned | {"~": own}
+        column = values[..., 0] if values.shape[-1] == 1 else values
+        return self.replace(outcome=outcome, learned=learned), {**table, name: column}
+
+    def _with_covariates(self, table: Mapping[str, Any], name: Any) -> tuple[Self, Any]:
+        scalar = self.discrete or self.family.defines("log_cdf")
+        response: Any = table.get(name or "y")
+        rows = shape_of(response) if scalar and not isinstance(response, Mapping) else None
+        predictors, learned = [], dict(self.learned or {})
+        for p in self.predictors:
+            if p.is_formula:
+                p, table, learned[p.name] = p.encode(table, learned.get(p.name))
+            predictors.append(p if p.is_formula else p.shaped(table, rows))
+        learned = {name: x for name, x in learned.items() if x is not None}
+        return self.replace(predictors=tuple(predictors), learned=learned or None), table
+
     def prepare_data(self, data: Any, name: Any = None) -> tuple[Self, Any]:
         name, table = name or self.response, as_table(data)
         if not isinstance(table, Mapping):
@@ -232,30 +283,27 @@ class Regression(Wrapper):
                 "A regression finds its columns by name, so its data are a dict or a data frame: "
                 "{'y': response, 'x': covariates}."
             )
-        table = _with_computed_response(table, name)
-        scalar = self.discrete or self.family.defines("log_cdf")
-        response: Any = table.get(name or "y")
-        rows = np.shape(response) if scalar and not isinstance(response, Mapping) else None
-        predictors = []
-        for predictor in self.predictors:
-            predictor, table = predictor.prepare(table, name, rows)
-            predictors.append(predictor)
-        model = self
-        if innermost(self).defines("prepare_data"):
-            unset = self.replace(family=_with_fields(self.family, dict.fromkeys(self.coef)))
-            model, table = Wrapper.prepare_data(unset, table, name)
-            found = params_of(model.family)  # such as a probability for each category
-            predictors = [
-                p
-                if found.get(p.name) is None
-                else dataclasses.replace(p, shape=found[p.name].shape)
-                for p in predictors
-            ]
-            model = model.replace(
-                family=_with_fields(model.family, dict.fromkeys(self.coef, _LINKED))
-            )
-        same = tuple(predictors) == model.predictors
-        return model if same else model.replace(predictors=tuple(predictors)), table
+        check_indexes(data=table)
+        model = self.reserving(frozenset(self.roles(table, name)))
+        model, table = model._with_response(table, name)
+        model, table = model._with_covariates(table, name)
+        if not innermost(self).defines("prepare_data"):
+            return model, table
+        unset = model.replace(family=_with_fields(self.family, dict.fromkeys(self.coef)))
+        model, table = Wrapper.prepare_data(unset, table, name)
+        if (
+            isinstance(family := innermost(self), Categorical)
+            and family.k is None
+            and self.coef["probs"] is None
+        ):
+            check_codes([table[x] for x in Wrapper.roles(self, table, name) if x in table])
+        found = params_of(model.family)  # such as a probability for each category
+        predictors = [
+            p if found.get(p.name) is None else dataclasses.replace(p, shape=found[p.name].shape)
+            for p in model.predictors
+        ]
+        family = _with_fields(model.family, dict.fromkeys(self.coef, _LINKED))
+        return model.replace(family=family, predictors=tuple(predictors)), table
 
     def _start(self, responses: Any, data: Any, key: Array) -> Self:
         """The family's own start for every row; or least squares for a location, if better."""
@@ -352,12 +400,10 @@ def _check_columns(name: str, columns: Any, fields: Mapping, parameters: Sequenc
         )
 
 
-def _with_computed_response(table: Mapping[str, Any], name: Any) -> Mapping[str, Any]:
-    """The table with a column for a response such as 'log(y)', if it has what that needs."""
-    if not isinstance(name, str) or name in table or "(" not in name:
-        return table
-    try:
-        values = encode(f"{name} - 1", table)[1]
-    except DataError:  # new data to predict from have no response
-        return table
-    return {**table, name: values[..., 0] if values.shape[-1] == 1 else values}
+def _is_computed(response: Any) -> bool:
+    return isinstance(response, str) and "(" in response
+
+
+def _read_by(response: str, table: Mapping[str, Any]) -> list[str]:
+    """The table's columns in a response such as 'log(y)'."""
+    return [name for name in table if name != response and formulas.mentions(response, str(name))]

@@ -10,7 +10,9 @@ from jax import Array
 
 from jaxest.core.constraints import Constraint
 from jaxest.core.errors import DataError, ModelError, listing
+from jaxest.core.frames import shape_of
 from jaxest.models.formula import Encoding, encode
+from jaxest.models.formula_syntax import has_dot
 from jaxest.models.wrapper import per_row
 from jaxest.solvers.linalg import cholesky_pair, dot
 
@@ -28,10 +30,15 @@ class Predictor:
     offset: str | None
     exposure: str | None
     encoding: Encoding | None = None
+    reserved: frozenset[str] = frozenset()  # what a formula's '.' leaves out, until it is encoded
 
     @property
     def is_formula(self) -> bool:
         return isinstance(self.columns, str) and self.columns.startswith("~")
+
+    @property
+    def formula(self) -> str:
+        return str(self.columns)[1:].strip()
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -40,32 +47,38 @@ class Predictor:
             return ("Intercept",) * (self.intercept is not False) + self.columns
         return self.encoding.labels if self.encoding else ()
 
-    def prepare(
-        self, table: Mapping[str, Any], response: str | None, rows: tuple[int, ...] | None
-    ) -> tuple["Predictor", Mapping[str, Any]]:
-        """Learn what the columns are. `rows` is the shape of a column of numbers, if known."""
+    def reserving(self, names: frozenset[str]) -> "Predictor":
+        """The predictor, with these columns left out of a formula's '.'."""
+        if self.encoding or not (self.is_formula and has_dot(self.formula)):
+            return self
+        return dataclasses.replace(self, reserved=self.reserved | names)
+
+    def encode(self, table: Mapping[str, Any], learned: Any) -> tuple["Predictor", Any, Any]:
+        """The predictor, the table with the formula's matrix, and the centres and knots."""
+        # A matrix from an earlier call is stale if the columns have changed, so it serves
+        # only where they are out of reach, as under a trace.
+        if self.labels and self.columns in table and not self.encoding.can_read(table):  # type: ignore[union-attr]
+            return self, table, learned
+        found = encode(self.formula, table, self.encoding, learned, self.reserved)
+        encoded = dataclasses.replace(self, encoding=found.encoding, reserved=frozenset())
+        return encoded, {**table, self.columns: found.matrix}, found.learned
+
+    def shaped(self, table: Mapping[str, Any], rows: tuple[int, ...] | None) -> "Predictor":
+        """Learn if a column is a matrix. `rows` is the shape of a column of numbers, if known."""
         columns, change = self.columns, dataclasses.replace
         if isinstance(columns, tuple):
-            return self, table
-        if self.is_formula:
-            # A matrix from an earlier call is stale if the columns have changed, so it serves
-            # only where they are out of reach, as under a trace.
-            if self.encoding and columns in table and not self.encoding.can_read(table):
-                return self, table
-            others = {k: x for k, x in table.items() if k != response and str(k)[:1] != "~"}
-            encoding, matrix = encode(columns[1:].strip(), others or table, self.encoding)
-            return change(self, encoding=encoding), {**table, columns: matrix}
+            return self
         if columns not in table:
             raise DataError(
                 f"{self.name} is linked to {columns!r}, which is not a column of the data. They "
                 f"have {listing([repr(key) for key in table], 12)}. A formula starts with '~'."
             )
-        shape = np.shape(table[columns])
+        shape = shape_of(table[columns])
         if self.intercept is None and (len(shape) == 1 or shape == rows):
-            return change(self, columns=(columns,)), table
+            return change(self, columns=(columns,))
         if self.intercept is None and shape[-1:] == (1,):  # a matrix, though it is read as flat
-            return change(self, intercept=False), table
-        return self, table
+            return change(self, intercept=False)
+        return self
 
     def covariates(self, row: Any) -> Array:
         """The row of the design matrix."""

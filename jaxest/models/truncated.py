@@ -1,5 +1,6 @@
 """Responses that are in the data only because they fell between limits."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -48,6 +49,10 @@ class Truncated(Wrapper):
                 "leave them out, or lower=-0.5 to leave out only negative values."
             )
         self.family, self.lower, self.upper, self.response = family, lower, upper, response
+
+    def roles(self, table: Mapping[str, Any], name: Any = None) -> set[Any]:
+        limits = {limit for limit in (self.lower, self.upper) if isinstance(limit, str)}
+        return limits | super().roles(table, name)
 
     def given(self, row: Any) -> Any:
         own = self.replace(lower=per_row(self.lower, row), upper=per_row(self.upper, row))

@@ -6,13 +6,13 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import narwhals as nw
 import numpy as np
 from jax import Array
 
-from jaxest.core.columns import is_frame
 from jaxest.core.errors import DataError, ModelError, listing
+from jaxest.core.frames import as_table, collected
 from jaxest.core.model import Model, inner
+from jaxest.core.preparation import reserving
 from jaxest.runtime.tracing import is_array, is_tracer
 
 _DELEGATED = ("sample", "expected_value", "canonical")
@@ -105,12 +105,22 @@ class Wrapper(Model):
     def _start(self, responses: Any, data: Any, key: Array) -> Self:
         return self.replace(family=start(self.family, responses, data, key))
 
+    def roles(self, table: Mapping[str, Any], name: Any = None) -> set[Any]:
+        """The columns that are not covariates: the response, its limits and the like."""
+        name = name or self.response
+        if isinstance(self.family, Wrapper):
+            return self.family.roles(table, name)
+        name = name or _default_response(table) or ("successes", "trials")
+        return set(name) if isinstance(name, tuple) else {name}
+
     def prepare_data(self, data: Any, name: Any = None) -> tuple[Self, Any]:
         name, family = name or self.response, self.family
         if isinstance(family, Wrapper):
+            if isinstance(table := as_table(data := collected(data)), Mapping):
+                family = reserving(family, self.roles(table, name))
             family, data = family.prepare_data(data, name)
         elif family.defines("prepare_data"):
-            table = as_table(data)
+            table = as_table(data := collected(data))
             if not isinstance(table, Mapping):
                 family, data = family.prepare_data(data)
             elif (name := name or _default_response(table)) in table:
@@ -198,16 +208,6 @@ def per_row(value: Any, row: Any) -> Any:
             "one. To simulate, pass that as design=."
         )
     return row[value]
-
-
-def as_table(data: Any) -> Any:
-    """A frame or a record array as a dict of its columns; other data as they are."""
-    if isinstance(data, np.ndarray) and data.dtype.names:
-        return {name: data[name] for name in data.dtype.names}
-    if is_frame(data):
-        columns = nw.from_native(data, eager_only=True).to_dict()
-        return {name: column.to_native() for name, column in columns.items()}
-    return data
 
 
 def _default_response(row: Mapping[str, Any]) -> str | None:

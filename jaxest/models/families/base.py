@@ -2,18 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
+import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxest.core.columns import Unreadable, as_column, column_names, is_frame, read
+from jaxest.core.columns import as_column
 from jaxest.core.errors import DataError, ModelError, listing
+from jaxest.core.frames import Unreadable, as_table, check_indexes, collected
 from jaxest.core.model import Model
 from jaxest.numerics.special.incomplete import with_ends
-from jaxest.runtime.tracing import is_array, is_tracer
+from jaxest.runtime.tracing import is_array, is_tracer, namespace
 
 
 class Family(Model):
@@ -62,19 +63,44 @@ class Family(Model):
 class Multivariate(Family):
     """A family whose rows are vectors."""
 
+    # The columns that the entries came from. Empty if any table is to be read by position.
+    variables: tuple[Any, ...] | None = eqx.field(static=True, default=None, repr=False)
+    reserved: frozenset[str] = eqx.field(static=True, default=frozenset(), repr=False)
+
+    def reserving(self, names: frozenset[str]) -> Self:
+        """The family, told that these columns are not entries of its vector."""
+        return self if self.variables else self.replace(reserved=self.reserved | names)
+
+    def pooled(self, versions: Sequence[Self]) -> Self:
+        """The family for a batch, whose datasets are matched by name if they have the same."""
+        named = len({frozenset(version.variables or ()) for version in versions}) == 1
+        return self.replace(variables=versions[0].variables if named else ())
+
     def prepare_data(self, data: Any) -> tuple[Self, Any]:
-        """A dict of columns becomes a matrix, in its own order. A trace forgets that order."""
-        if is_frame(data) or isinstance(data, Mapping):
-            leaves, structure, _ = read(data)
-            for name, leaf in zip(column_names(structure), leaves, strict=True):
-                if isinstance(leaf, Unreadable):
-                    raise DataError(f"{type(self).__name__} reads {name}, which {leaf.reason}.")
-        if isinstance(data, Mapping) and len(data) > 1:
-            columns = [as_column(column) for column in data.values()]
-            known = all(is_array(column) and not is_tracer(column) for column in columns)
-            if known and len({column.shape for column in columns}) == 1:
-                return self, np.stack(columns, -1)
-        return self, data
+        """A table becomes a matrix: in its own order at first, and from then on by name."""
+        table = as_table(data := collected(data))
+        model = self.replace(reserved=frozenset()) if self.reserved else self
+        if not isinstance(table, Mapping):
+            return model, data
+        names = self.variables or tuple(name for name in table if name not in self.reserved)
+        if lacking := [repr(name) for name in names if name not in table]:
+            raise DataError(
+                f"{type(self).__name__} describes the columns {listing([*map(repr, names)], 12)}, "
+                f"and the data lack {listing(lacking)}. To match by position, pass an array."
+            )
+        check_indexes(data=table)
+        columns = [as_column(table[name]) for name in names]
+        for name, column in zip(names, columns, strict=True):
+            if isinstance(column, Unreadable):
+                raise DataError(
+                    f"{type(self).__name__} reads column {name!r}, which {column.reason}."
+                )
+        # A trace forgets the order of a dict.
+        ordered = self.variables or not any(map(is_tracer, columns))
+        if len(names) < 2 or not ordered or len({column.shape for column in columns}) > 1:
+            return model, data
+        model = model.replace(variables=names) if self.variables is None else model
+        return model, namespace().stack(columns, -1)
 
     def _vector(self, row: Any, like: Array) -> Array:
         """The row as an array whose last axis is as long as that of `like`."""

@@ -1,5 +1,6 @@
 """The multivariate normal distribution, in which NaN marks a value that is missing at random."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -48,10 +49,13 @@ class MultivariateNormal(Multivariate):
     incomplete: bool = False
 
     def prepare_data(self, data: Any) -> tuple[Self, Any]:
-        data = super().prepare_data(data)[1]
+        model, data = super().prepare_data(data)
         if not self.incomplete and any(is_tracer(x) or _has_nan(x) for x in read(data).leaves):
-            return self.replace(incomplete=True), data
-        return self, data
+            return model.replace(incomplete=True), data
+        return model, data
+
+    def pooled(self, versions: Sequence[Self]) -> Self:
+        return super().pooled(versions).replace(incomplete=any(x.incomplete for x in versions))
 
     def _observed(self, row: Any) -> tuple[Array, Array | None, Array]:
         """The deviations, which are seen (None for all), and the whitener of those seen."""

@@ -1,6 +1,6 @@
 """Families that count the successes in some trials, or pick one of several categories."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxest.core.columns import read
 from jaxest.core.constraints import positive, simplex, unit_interval
-from jaxest.core.errors import DataError, ModelError
+from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.model import const, param
 from jaxest.models.families.base import Family, given, mean
 from jaxest.models.families.draws import draw_binomial
@@ -262,6 +262,10 @@ class Categorical(Family):
             )
         return (self.replace(k=int(max(tops)) + 1) if tops else self), data
 
+    def pooled(self, versions: Sequence[Self]) -> Self:
+        """The family with room for the codes of every dataset in a batch."""
+        return self.replace(k=max(version.k or 0 for version in versions) or None)
+
     def _log_total(self, chosen: Array, x: Array) -> Array:
         (probs,) = self._set_parameters()
         some = chosen.any(-1)
@@ -302,3 +306,17 @@ class Categorical(Family):
 
     def m_step(self, stats: Array) -> Self:
         return self.replace(probs=stats / jnp.sum(stats, -1, keepdims=True))
+
+
+def check_codes(data: Any) -> None:
+    """Refuse a gap in the codes. A regression would report the empty category as a separation."""
+    for column in (x for part in data for x in read(part).leaves):
+        if not is_array(column) or is_tracer(column):
+            continue
+        used = np.unique(np.asarray(column, float))
+        if len(gaps := np.setdiff1d(np.arange(np.nanmax(used, initial=0), dtype=int), used)):
+            raise DataError(
+                f"Categorical takes codes that count from 0, but no row has "
+                f"{listing(gaps.tolist())}. Subtract 1 from codes that count from 1, or renumber "
+                "with np.unique(y, return_inverse=True). If a category really is empty, give k."
+            )

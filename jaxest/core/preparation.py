@@ -1,0 +1,205 @@
+"""Let a model prepare its data: one dataset, or each of a batch as it would alone.
+
+What a dataset teaches a model is of two kinds. Numbers, such as a centre, are leaves of the model,
+and each dataset keeps its own. Structure, such as the levels of a category, is pooled, so that
+the whole batch has one set of parameters and one compiled program.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxest.core.errors import DataError, listing
+from jaxest.core.frames import (
+    as_table,
+    check_indexes,
+    collected,
+    in_order,
+    is_frame,
+    is_series,
+    names_of,
+    values_of,
+)
+from jaxest.core.layout import params_of, with_params
+from jaxest.runtime.tracing import is_array, namespace, tracing
+
+
+def _has(method: str) -> Callable[[Any], bool]:
+    return lambda node: hasattr(type(node), method)
+
+
+def reserving(model: Any, names: Iterable[Any]) -> Any:
+    """The model, told that these columns have another role and are not among "all the others"."""
+    names, takes_all = frozenset(x for x in names if isinstance(x, str)), _has("reserving")
+    tell = lambda node: node.reserving(names) if takes_all(node) else node
+    return jax.tree.map(tell, model, is_leaf=takes_all) if names else model
+
+
+def pooled(model: Any, versions: Sequence[Any]) -> Any:
+    """The unprepared model, with the structure that covers all its prepared `versions`."""
+    pools = _has("pooled")
+    parts = lambda tree: filter(pools, jax.tree.leaves(tree, is_leaf=pools))
+    alike = zip(*map(parts, versions), strict=False)
+    return jax.tree.map(lambda x: x.pooled(next(alike)) if pools(x) else x, model, is_leaf=pools)
+
+
+def model_count(model: Any) -> int:
+    """The number of models in a batch of them."""
+    counts = {x.shape[:1] for x in jax.tree.leaves(model) if is_array(x)}
+    if len(counts) != 1 or counts == {()}:
+        raise DataError(
+            "In a batch of models, every parameter and constant needs the same leading axis. "
+            "A list of models works too."
+        )
+    return counts.pop()[0]
+
+
+def prepared(model: Any, data: Any, weights: Any, mapped: set[str]) -> tuple[Any, Any, Any, set]:
+    """The model, data and weights to fit, and which of them have an axis of datasets."""
+    many = "model" in mapped
+    if not ("data" in mapped and isinstance(data, list)):
+        data = collected(data)
+        one = _member(model, 0) if many and "data" in mapped else model
+        one, table, own_weights = _prepared(one, data, weights)
+        if "data" not in mapped:
+            return _spread(one, model) if many else one, table, own_weights, mapped
+        if tracing() or not _learns_numbers(one, model):
+            return _prepared(model, data, weights)[0] if many else one, table, own_weights, mapped
+        data = _unstacked(data)
+    if not data:
+        raise DataError("The batch has no datasets.")
+    shared = weights is None or isinstance(weights, str)
+    each = [weights] * len(data) if shared else list(weights)
+    models = [_member(model, k) for k in range(model_count(model))] if many else [model] * len(data)
+    counts = {"model": len(models)} if many else {}
+    counts |= {"data": len(data), "weights": len(each)}
+    if len(set(counts.values())) > 1:
+        sizes = listing([f"{count} in {name}" for name, count in counts.items()])
+        raise DataError(f"A batch needs the same positive number of each, but has {sizes}.")
+    datasets = list(map(collected, data))
+    if is_frame(datasets[0]):  # a model may read each as a matrix
+        order = names_of(datasets[0])
+        datasets = [in_order(dataset, order) for dataset in datasets]
+    models, datasets, each = map(list, zip(*_each(models, datasets, each), strict=True))
+    if many or not _equal(models):
+        stack = lambda *x: namespace().stack(x) if is_array(x[0]) else x[0]
+        return jax.tree.map(stack, *models), datasets, each, mapped | {"model"}
+    return models[0], datasets, each, mapped
+
+
+def _prepared(model: Any, data: Any, weights: Any) -> tuple[Any, Any, Any]:
+    check_indexes(data=data, weights=weights)
+    named = weights if isinstance(weights, str) else getattr(weights, "name", None)
+    if named is None:
+        return *model.prepare_data(data), weights
+    given = as_table(data)
+    column = given.get(named) if isinstance(given, Mapping) else None
+    if weights is named or (is_series(column) and _agree(values_of(column), values_of(weights))):
+        model = reserving(model, [named])
+    model, data = model.prepare_data(data)
+    # A table that has become a matrix no longer has the column.
+    return (
+        model,
+        data,
+        column if weights is named and is_array(data) and column is not None else weights,
+    )
+
+
+def _each(models: list[Any], datasets: list[Any], weights: list[Any]) -> list[tuple]:
+    """What `_prepared` gives each dataset, with models of one structure."""
+
+    def attempt(*given: Any) -> Any:
+        try:
+            return _prepared(*given)
+        except DataError as error:  # too few rows to learn from, perhaps
+            return error
+
+    found = list(map(attempt, models, datasets, weights))
+    if _settled(found):
+        return found
+    shared = lambda model: pooled(model, _versions(found))
+    if all(model is models[0] for model in models):
+        models = [shared(models[0])] * len(models)
+    else:
+        models = list(map(shared, models))
+    found = list(map(attempt, models, datasets, weights))
+    if _settled(found):
+        return found
+    # What is left cannot be pooled, so one model meets every dataset in turn.
+    model = _versions(found)[0]
+    for k, (own, *given) in enumerate(zip(models, datasets, weights, strict=True)):
+        if isinstance(found[k], DataError) or _structure(found[k][0]) != _structure(model):
+            again = attempt(with_params(model, params_of(own)), *given)
+            if isinstance(again, DataError):
+                error = found[k] if isinstance(found[k], DataError) else again
+                error.add_note(f"This is dataset {k} of the batch, counting from 0.")
+                raise error
+            found[k], model = again, again[0]
+    return [(x if _structure(x) == _structure(model) else model, *rest) for x, *rest in found]
+
+
+_structure = jax.tree.structure
+
+
+def _versions(found: list[Any]) -> list[Any]:
+    """One prepared model of each structure."""
+    models = {id(x[0]): x[0] for x in found if not isinstance(x, DataError)}
+    if not models:
+        raise found[0]
+    return list({_structure(model): model for model in models.values()}.values())
+
+
+def _settled(found: list[Any]) -> bool:
+    return len(_versions(found)) == 1 and not any(isinstance(x, DataError) for x in found)
+
+
+def _agree(a: Any, b: Any) -> bool:
+    return a is b or (not tracing() and np.array_equal(a, b))
+
+
+def _equal(models: list[Any]) -> bool:
+    first = jax.tree.leaves(models[0])
+    others = (jax.tree.leaves(model) for model in models if model is not models[0])
+    return all(all(map(_agree, first, leaves)) for leaves in others)
+
+
+def _member(model: Any, number: int) -> Any:
+    return jax.tree.map(lambda x: x[number] if is_array(x) else x, model)
+
+
+def _paths(model: Any) -> set[Any]:
+    return {path for path, x in jax.tree.leaves_with_path(model) if is_array(x)}
+
+
+def _learns_numbers(model: Any, given: Any) -> bool:
+    """Whether the data gave the model numbers, or a batch of models brought their own."""
+    if model is given:
+        return False
+    brought = jax.tree.leaves(given, is_leaf=_has("learned"))
+    return bool(_paths(model) - _paths(given)) or any(
+        np.ndim(x) > 1
+        for node in brought
+        if _has("learned")(node)
+        for x in jax.tree.leaves(node.learned)
+    )
+
+
+def _spread(model: Any, given: Any) -> Any:
+    """A batch of models, each with the numbers that their one dataset added."""
+    new, count = _paths(model) - _paths(given), model_count(given)
+    spread = lambda path, x: namespace().broadcast_to(x, (count, *x.shape)) if path in new else x
+    return jax.tree.map_with_path(spread, model)
+
+
+def _unstacked(data: Any) -> list[Any]:
+    """Datasets with a leading axis, as a list. A scalar holds for them all."""
+    is_column = lambda x: not isinstance(x, (Mapping, tuple))
+    columns, structure = jax.tree.flatten(as_table(data), is_leaf=is_column)
+    columns = [values_of(x) if np.ndim(x) else x for x in columns]
+    count = max(len(x) for x in columns if np.ndim(x) > 1)
+    own = lambda x, k: x[k] if np.shape(x)[:1] == (count,) else x
+    datasets = [structure.unflatten([own(x, k) for x in columns]) for k in range(count)]
+    order = list(table) if isinstance(table := as_table(data), Mapping) else None
+    return datasets if order is None else [{name: x[name] for name in order} for x in datasets]
