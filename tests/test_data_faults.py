@@ -18,6 +18,7 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxest as jx
+from jaxest.core.intake import take_in
 
 rng = np.random.default_rng(2)
 N = 120
@@ -132,11 +133,11 @@ def test_summaries_of_a_column_are_frozen(term, expected):
 
 
 @pytest.mark.parametrize(
-    "term", ["np.cumsum(x)", "x.rank()", "lag(x)", "x.groupby(arm).transform('mean')"]
+    "term", ["np.cumsum(x)", "x.rank()", "lag(x)", "I(x.groupby(arm).transform('mean'))"]
 )
 def test_a_term_that_reads_other_rows_serves_only_its_own_data(term):
     assert_array_equal(design(term, D, D.copy())[1], design(term, D)[1])
-    with pytest.raises(jx.DataError, match="depends on the others.*center"):
+    with pytest.raises(jx.DataError, match=r"depends on the others.*center"):
         design(term, D, NEW)
 
 
@@ -213,6 +214,16 @@ def test_each_dataset_of_a_batch_equals_its_own_fit(stacked):
     assert_allclose(again.params["loc"], fits.params["loc"])
 
 
+def test_a_stacked_batch_keeps_its_weights_and_every_dataset():
+    x = D.x.to_numpy().reshape(4, -1)
+    data = {"y": x, "z": x**2, "x": x, "w": x + 1, "unread": np.zeros(2)}
+    intake = take_in(normal("y ~ center(z) + x"), data, weights="w", batched=True)
+    assert_allclose(
+        [table["~ center(z) + x"][:, 1].mean() for table in intake.data], [0] * 4, atol=1e-12
+    )
+    assert_array_equal(intake.batch.groups[0].weights, x + 1)
+
+
 def test_a_batch_has_its_own_knots_and_survives_an_empty_dataset():
     with pytest.warns(jx.EstimationWarning):
         fits = linear("y ~ bs(x, df=4)", [D[:0], *HALVES], batched=True)
@@ -227,21 +238,41 @@ def test_several_starts_share_the_centre_of_their_data():
     assert_allclose(fits.params["loc"], [least_squares(D.x - D.x.mean())] * 2)
 
 
-@pytest.mark.parametrize("dose", [DOSE, np.asarray(DOSE)], ids=["declared", "text"])
-def test_the_levels_of_a_batch_are_the_union(dose):
-    data = D.assign(dose=dose)
+def test_an_absent_level_is_unidentified_in_its_dataset_only():
+    data = D.assign(dose=DOSE)
     with pytest.warns(jx.EstimationWarning):
         fits = linear("y ~ dose", [data[data.dose != "mid"], data], batched=True)
     assert fits.status.tolist() == [jx.Status.NOT_IDENTIFIED, jx.Status.MAXIMUM]
-    assert_allclose(fits.params["loc"][1], smf.ols("y ~ dose", data).fit().params)
-    unknown = [name for name, se in zip(fits.names, fits.se["loc"][0]) if np.isnan(se)]
-    assert unknown == ["loc[dose[T.mid]]"]
+    exact = smf.ols("y ~ dose", data).fit().params.to_numpy()
+    assert_allclose(fits.params["loc"][1], exact)
+    assert_allclose(fits.params["loc"][0, [0, 2]], exact[[0, 2]])
+    assert np.isnan(fits.se["loc"][0]).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("term", "dose", "levels"),
+    [
+        ("dose", DOSE, ["low", "mid", "high"]),
+        ("C(dose)", DOSE, ["low", "mid", "high"]),
+        ("dose", np.asarray(DOSE), ["high", "low", "mid"]),
+        ("C(dose)", D.arm, [10, 20, 40]),
+    ],
+)
+def test_the_levels_of_a_batch_are_the_union(term, dose, levels):
+    parts = [D.assign(dose=dose)[D.arm == arm] for arm in (40, 10, 20)]
+    intake = take_in(normal(f"y ~ 0 + {term}", scale="~ center(x)"), parts, batched=True)
+    (problem,) = intake.batch.groups
+    assert problem.layout.labels["loc"] == tuple(f"{term}[{level}]" for level in levels)
+    for part, table in zip(parts, intake.data, strict=True):
+        assert_array_equal(table[f"~ 0 + {term}"], part.dose.to_numpy()[:, None] == levels)
+        assert_allclose(table["~ center(x)"][:, 1], part.x - part.x.mean())
 
 
 def test_a_batch_has_room_for_every_code():
-    with pytest.warns(jx.EstimationWarning):
-        fits = jx.mle(jx.Categorical(), [[0, 1, 1, 1], [0, 1, 2, 2]], batched=True)
-    assert_allclose(fits.params["probs"], [[0.25, 0.75, 0], [0.25, 0.25, 0.5]], atol=1e-6)
+    parts = [{"y": np.arange(N) % k, "x": D.x} for k in (2, 3)]
+    shape = lambda *given: take_in(*given, batched=True).batch.groups[0].layout.slots["probs"].shape
+    assert shape(jx.Categorical(), [part["y"] for part in parts]) == (3,)
+    assert shape(jx.Regression(jx.Categorical(), "y ~ x"), parts) == (2, 2)
 
 
 def test_components_with_different_centres_are_refused():
@@ -334,7 +365,10 @@ def test_dates_need_an_origin_and_a_unit():
 
 
 def test_columns_in_another_order():
-    fit, swapped = jx.em(jx.Mixture(jx.MultivariateNormal(), k=2), POINTS), POINTS[["a", "b"]]
+    fit, swapped = (
+        jx.em(jx.Mixture(jx.MultivariateNormal(), k=2), POINTS, restarts=1),
+        POINTS[["a", "b"]],
+    )
     for data in (swapped, pl.from_pandas(swapped), dict(swapped.items()), swapped.assign(c="-")):
         assert_array_equal(fit.model.labels(data), fit.model.labels(POINTS.to_numpy()))
     with pytest.raises(jx.DataError, match="lack 'a'"):

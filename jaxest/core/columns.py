@@ -94,7 +94,9 @@ def as_column(values: Any) -> Any:
 
 
 def _from_series(series: Any) -> Any:
-    if nw.dependencies.is_into_series(series):  # text is slow to convert, and seldom read
+    # Text that NumPy does not hold is slow to convert, and seldom read.
+    held = isinstance(getattr(series, "dtype", None), np.dtype)
+    if not held and nw.dependencies.is_into_series(series):
         seen = nw.from_native(series, series_only=True)
         if seen.dtype == nw.String and seen.null_count() < len(seen):
             return _unreadable((len(seen),), seen.drop_nulls().head(_SHOWN).to_list())

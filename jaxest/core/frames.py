@@ -1,5 +1,6 @@
 """Tables and series of pandas, polars and Arrow, seen alike."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,40 +21,43 @@ class Unreadable(NamedTuple):
     reason: str
 
 
-def _is_arrow(data: Any, *kinds: str) -> bool:
-    arrow = _library.get_pyarrow()
-    return arrow is not None and isinstance(data, tuple(getattr(arrow, kind) for kind in kinds))
+def _is(data: Any, library: str, *kinds: str) -> bool:
+    """`isinstance`, for the classes of a library that need not be installed."""
+    module = sys.modules.get(library)
+    return module is not None and any(isinstance(data, getattr(module, kind)) for kind in kinds)
 
 
 def is_frame(data: Any) -> bool:
     """Whether `data` is a pandas, polars or Arrow table, lazy or not."""
     return not isinstance(data, _PLAIN) and (
         _library.is_into_dataframe(data)
-        or _library.is_polars_lazyframe(data)
-        or _is_arrow(data, "RecordBatch", "RecordBatchReader")
+        or _is(data, "polars", "LazyFrame")
+        or _is(data, "pyarrow", "RecordBatch", "RecordBatchReader")
     )
 
 
 def is_series(data: Any) -> bool:
     """Whether `data` is a column of such a table."""
     return not isinstance(data, _PLAIN) and (
-        _library.is_into_series(data) or _is_arrow(data, "Array")
+        _library.is_into_series(data) or _is(data, "pyarrow", "Array")
     )
 
 
 def collected(data: Any) -> Any:
     """A lazy table as an eager one. Do it once: a second reading may give other rows."""
-    if _library.is_polars_lazyframe(data):
+    if isinstance(data, _PLAIN):
+        return data
+    if _is(data, "polars", "LazyFrame"):
         return data.collect()
-    return data.read_all() if _is_arrow(data, "RecordBatchReader") else data
+    return data.read_all() if _is(data, "pyarrow", "RecordBatchReader") else data
 
 
 def _items(table: Any) -> list[tuple[Any, Any]]:
     table = collected(table)
     # narwhals refuses a table in which any name is repeated.
-    if isinstance(table, Mapping) or _library.is_pandas_dataframe(table):
+    if isinstance(table, Mapping) or _is(table, "pandas", "DataFrame"):
         items = list(table.items())
-    elif _is_arrow(table, "Table", "RecordBatch"):
+    elif _is(table, "pyarrow", "Table", "RecordBatch"):
         items = list(zip(table.schema.names, table.columns, strict=True))
     else:
         items = [(x.name, x.to_native()) for x in nw.from_native(table).iter_columns()]
@@ -69,8 +73,8 @@ def names_of(table: Any) -> tuple[Any, ...]:
 
 def as_table(data: Any) -> Any:
     """Anything with named columns as a dict of them, in its own order; other data as they are."""
-    if isinstance(data, np.ndarray) and data.dtype.names:
-        return {name: data[name] for name in data.dtype.names}
+    if isinstance(data, np.ndarray):
+        return {name: data[name] for name in data.dtype.names} if data.dtype.names else data
     if isinstance(data, list) and data and isinstance(data[0], Mapping):
         names = dict.fromkeys(name for record in data for name in record)
         data = {name: [record.get(name) for record in data] for name in names}
@@ -95,22 +99,24 @@ def in_order(data: Any, names: Sequence[Any]) -> Any:
     if len(own) != len(names) or set(own) != set(names) or len(set(own)) < len(own):
         return data
     places = [own.index(name) for name in names]
-    if _library.is_pandas_dataframe(data):
+    if _is(data, "pandas", "DataFrame"):
         return data.iloc[:, places]
-    return data.select(places) if _is_arrow(data, "Table", "RecordBatch") else data[:, places]
+    return data.select(places) if _is(data, "pyarrow", "Table", "RecordBatch") else data[:, places]
 
 
 def _as_arrow(series: Any) -> Any:
     """The series as a chunked array if Arrow holds it, and otherwise None."""
     if hasattr(getattr(series, "dtype", None), "pyarrow_dtype"):
         series = _library.get_pyarrow().array(series)
-    if _is_arrow(series, "Array"):
+    if _is(series, "pyarrow", "Array"):
         return _library.get_pyarrow().chunked_array([series])
-    return series if _is_arrow(series, "ChunkedArray") else None
+    return series if _is(series, "pyarrow", "ChunkedArray") else None
 
 
 def values_of(column: Any) -> np.ndarray:
     """The cells of any column. A missing one is NaN, NaT, None or pandas' NA."""
+    if isinstance(getattr(column, "dtype", None), np.dtype) and not np.ma.is_masked(column):
+        return np.asarray(column)
     if (arrow := _as_arrow(column)) is not None:
         # Undecoded, a null among categories would come out as one of them.
         return (arrow.cast(arrow.type.value_type) if _is_coded(arrow) else arrow).to_numpy()
@@ -141,31 +147,32 @@ def categories_of(column: Any) -> tuple[list[Any], bool] | None:
             return None
         levels = (level for chunk in arrow.chunks for level in chunk.dictionary.to_pylist())
         return [x for x in dict.fromkeys(levels) if x is not None], arrow.type.ordered
-    if _library.is_polars_series(column):
+    if _is(column, "polars", "Series"):
         series = nw.from_native(column, series_only=True)
         if isinstance(series.dtype, nw.Enum):
             return list(series.dtype.categories), True
         # A polars Categorical has no order of its own, and its levels are shared between columns.
         coded = series.dtype == nw.Categorical
         return (sorted(series.drop_nulls().unique().to_list()), False) if coded else None
-    dtype = getattr(column, "dtype", None)
+    dtype: Any = getattr(column, "dtype", None)
     return (list(dtype.categories), dtype.ordered) if hasattr(dtype, "categories") else None
 
 
-def _indexes(name: str, data: Any) -> Iterator[tuple[str, Any]]:
-    if _library.is_pandas_series(data) or _library.is_pandas_dataframe(data):
-        yield name, data.index
-    elif isinstance(data, (Mapping, tuple)):
-        parts: Iterable = data.items() if isinstance(data, Mapping) else enumerate(data)
-        for key, part in parts:
-            if not isinstance(part, (np.ndarray, float, int)):
-                yield from _indexes(f"column {key!r}", part)
+def _indexes(parts: Iterable[tuple[Any, Any]], label: str) -> Iterator[tuple[str, Any]]:
+    for key, part in parts:
+        if part is None or isinstance(part, np.ndarray):
+            continue
+        if isinstance(part, (Mapping, tuple)):
+            inner = enumerate(part) if isinstance(part, tuple) else part.items()
+            yield from _indexes(inner, "column {!r}")
+        elif _is(part, "pandas", "Series", "DataFrame"):
+            yield label.format(key), part.index
 
 
 def check_indexes(**parts: Any) -> None:
     """Refuse pandas objects whose rows match one way by position and another by label."""
     seen: list[tuple[str, Any]] = []
-    for name, index in (x for key, part in parts.items() for x in _indexes(f"the {key}", part)):
+    for name, index in _indexes(parts.items(), "the {}"):
         if any(index.equals(other) for _, other in seen):
             continue
         for first, other in seen:

@@ -5,6 +5,7 @@ and each dataset keeps its own. Structure, such as the levels of a category, is 
 the whole batch has one set of parameters and one compiled program.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,6 @@ from jaxest.core.frames import (
     collected,
     in_order,
     is_frame,
-    is_series,
     names_of,
     values_of,
 )
@@ -59,21 +59,26 @@ def model_count(model: Any) -> int:
 def prepared(model: Any, data: Any, weights: Any, mapped: set[str]) -> tuple[Any, Any, Any, set]:
     """The model, data and weights to fit, and which of them have an axis of datasets."""
     many = "model" in mapped
-    if not ("data" in mapped and isinstance(data, list)):
-        data = collected(data)
-        one = _member(model, 0) if many and "data" in mapped else model
-        one, table, own_weights = _prepared(one, data, weights)
-        if "data" not in mapped:
-            return _spread(one, model) if many else one, table, own_weights, mapped
-        if tracing() or not _learns_numbers(one, model):
-            return _prepared(model, data, weights)[0] if many else one, table, own_weights, mapped
-        data = _unstacked(data)
+    if "data" in mapped and isinstance(data, list):
+        return _listed(model, data, weights, mapped)
+    data = collected(data)
+    if "data" in mapped and many and _own_numbers(model):
+        return _listed(model, _unstacked(data), weights, mapped)
+    fitted, *rest = _prepared(model, data, weights)
+    if fitted is model or not mapped or not (new := _paths(fitted) - _paths(model)):
+        return fitted, *rest, mapped
+    if "data" in mapped and not tracing():  # the numbers that it learned are those of all at once
+        return _listed(model, _unstacked(data), weights, mapped)
+    lead = (model_count(model),) if many else ()
+    spread = lambda path, x: namespace().broadcast_to(x, lead + x.shape) if path in new else x
+    return jax.tree.map_with_path(spread, fitted), *rest, mapped
+
+
+def _listed(model: Any, data: list, weights: Any, mapped: set[str]) -> tuple[Any, Any, Any, set]:
     if not data:
         raise DataError("The batch has no datasets.")
-    shared = weights is None or isinstance(weights, str)
-    each = [weights] * len(data) if shared else list(weights)
-    models = [_member(model, k) for k in range(model_count(model))] if many else [model] * len(data)
-    counts = {"model": len(models)} if many else {}
+    each = [weights] * len(data) if weights is None or isinstance(weights, str) else list(weights)
+    counts = {"model": model_count(model)} if "model" in mapped else {}
     counts |= {"data": len(data), "weights": len(each)}
     if len(set(counts.values())) > 1:
         sizes = listing([f"{count} in {name}" for name, count in counts.items()])
@@ -82,8 +87,10 @@ def prepared(model: Any, data: Any, weights: Any, mapped: set[str]) -> tuple[Any
     if is_frame(datasets[0]):  # a model may read each as a matrix
         order = names_of(datasets[0])
         datasets = [in_order(dataset, order) for dataset in datasets]
+    apart = "model" in mapped and model.defines("prepare_data")
+    models = _members(model) if apart else [model] * len(data)
     models, datasets, each = map(list, zip(*_each(models, datasets, each), strict=True))
-    if many or not _equal(models):
+    if apart or not _equal(models):
         stack = lambda *x: namespace().stack(x) if is_array(x[0]) else x[0]
         return jax.tree.map(stack, *models), datasets, each, mapped | {"model"}
     return models[0], datasets, each, mapped
@@ -91,20 +98,15 @@ def prepared(model: Any, data: Any, weights: Any, mapped: set[str]) -> tuple[Any
 
 def _prepared(model: Any, data: Any, weights: Any) -> tuple[Any, Any, Any]:
     check_indexes(data=data, weights=weights)
-    named = weights if isinstance(weights, str) else getattr(weights, "name", None)
-    if named is None:
+    name = weights if isinstance(weights, str) else getattr(weights, "name", None)
+    table = None if name is None else as_table(data)
+    if not (isinstance(table, Mapping) and name in table):
         return *model.prepare_data(data), weights
-    given = as_table(data)
-    column = given.get(named) if isinstance(given, Mapping) else None
-    if weights is named or (is_series(column) and _agree(values_of(column), values_of(weights))):
-        model = reserving(model, [named])
+    if weights is name or _agree(values_of(table[name]), values_of(weights)):
+        model = reserving(model, [name])
     model, data = model.prepare_data(data)
     # A table that has become a matrix no longer has the column.
-    return (
-        model,
-        data,
-        column if weights is named and is_array(data) and column is not None else weights,
-    )
+    return model, data, table[name] if weights is name and is_array(data) else weights
 
 
 def _each(models: list[Any], datasets: list[Any], weights: list[Any]) -> list[tuple]:
@@ -119,11 +121,9 @@ def _each(models: list[Any], datasets: list[Any], weights: list[Any]) -> list[tu
     found = list(map(attempt, models, datasets, weights))
     if _settled(found):
         return found
-    shared = lambda model: pooled(model, _versions(found))
-    if all(model is models[0] for model in models):
-        models = [shared(models[0])] * len(models)
-    else:
-        models = list(map(shared, models))
+    versions, distinct = _versions(found), {id(model): model for model in models}
+    shared = {key: pooled(model, versions) for key, model in distinct.items()}
+    models = [shared[id(model)] for model in models]
     found = list(map(attempt, models, datasets, weights))
     if _settled(found):
         return found
@@ -140,7 +140,8 @@ def _each(models: list[Any], datasets: list[Any], weights: list[Any]) -> list[tu
     return [(x if _structure(x) == _structure(model) else model, *rest) for x, *rest in found]
 
 
-_structure = jax.tree.structure
+def _structure(model: Any) -> Any:
+    return jax.tree.structure(model)
 
 
 def _versions(found: list[Any]) -> list[Any]:
@@ -148,7 +149,9 @@ def _versions(found: list[Any]) -> list[Any]:
     models = {id(x[0]): x[0] for x in found if not isinstance(x, DataError)}
     if not models:
         raise found[0]
-    return list({_structure(model): model for model in models.values()}.values())
+    # Comparing with the last is quicker than hashing, and nearly always finds it alike.
+    runs = itertools.groupby(models.values(), _structure)
+    return list({structure: next(run) for structure, run in runs}.values())
 
 
 def _settled(found: list[Any]) -> bool:
@@ -165,41 +168,32 @@ def _equal(models: list[Any]) -> bool:
     return all(all(map(_agree, first, leaves)) for leaves in others)
 
 
-def _member(model: Any, number: int) -> Any:
-    return jax.tree.map(lambda x: x[number] if is_array(x) else x, model)
+def _members(model: Any) -> list[Any]:
+    leaves, structure = jax.tree.flatten(model)
+    split = lambda x: namespace().asarray(x) if is_array(x) else itertools.repeat(x)
+    return [jax.tree.unflatten(structure, x) for x in zip(*map(split, leaves), strict=False)]
 
 
 def _paths(model: Any) -> set[Any]:
     return {path for path, x in jax.tree.leaves_with_path(model) if is_array(x)}
 
 
-def _learns_numbers(model: Any, given: Any) -> bool:
-    """Whether the data gave the model numbers, or a batch of models brought their own."""
-    if model is given:
-        return False
-    brought = jax.tree.leaves(given, is_leaf=_has("learned"))
-    return bool(_paths(model) - _paths(given)) or any(
-        np.ndim(x) > 1
-        for node in brought
-        if _has("learned")(node)
-        for x in jax.tree.leaves(node.learned)
-    )
-
-
-def _spread(model: Any, given: Any) -> Any:
-    """A batch of models, each with the numbers that their one dataset added."""
-    new, count = _paths(model) - _paths(given), model_count(given)
-    spread = lambda path, x: namespace().broadcast_to(x, (count, *x.shape)) if path in new else x
-    return jax.tree.map_with_path(spread, model)
+def _own_numbers(model: Any) -> bool:
+    """Whether some part of the model holds numbers that it learned from earlier data."""
+    parts = filter(_has("learned"), jax.tree.leaves(model, is_leaf=_has("learned")))
+    return not tracing() and any(part.learned for part in parts)
 
 
 def _unstacked(data: Any) -> list[Any]:
-    """Datasets with a leading axis, as a list. A scalar holds for them all."""
+    """Datasets with a leading axis, as a list. What lacks that axis holds for them all."""
+    table = as_table(data)
     is_column = lambda x: not isinstance(x, (Mapping, tuple))
-    columns, structure = jax.tree.flatten(as_table(data), is_leaf=is_column)
+    columns, structure = jax.tree.flatten(table, is_leaf=is_column)
     columns = [values_of(x) if np.ndim(x) else x for x in columns]
-    count = max(len(x) for x in columns if np.ndim(x) > 1)
-    own = lambda x, k: x[k] if np.shape(x)[:1] == (count,) else x
-    datasets = [structure.unflatten([own(x, k) for x in columns]) for k in range(count)]
-    order = list(table) if isinstance(table := as_table(data), Mapping) else None
-    return datasets if order is None else [{name: x[name] for name in order} for x in datasets]
+    count = max((len(x) for x in columns if np.ndim(x) > 1), default=0)
+    if not count:
+        raise DataError("With batched=True, each column needs an axis of datasets, then of rows.")
+    own = lambda k: [x[k] if np.shape(x)[:1] == (count,) else x for x in columns]
+    datasets = [jax.tree.unflatten(structure, own(k)) for k in range(count)]
+    # JAX sorts the keys, and their order is that of the terms of a '.'.
+    return [{key: x[key] for key in table} if isinstance(x, dict) else x for x in datasets]

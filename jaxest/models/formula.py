@@ -16,7 +16,7 @@ from jaxest.core.frames import Unreadable, categories_of, shape_of, values_of
 from jaxest.core.tables import require
 from jaxest.models import formula_levels
 from jaxest.models.formula_factors import Category, cells, checksum, evaluate, reads_other_rows
-from jaxest.models.formula_syntax import factors, formulaic, has_dot, parsed, variables
+from jaxest.models.formula_syntax import code_names, factors, formulaic, has_dot, parsed, variables
 from jaxest.runtime.tracing import is_tracer, tracing
 
 
@@ -57,7 +57,7 @@ class Encoded(NamedTuple):
 
 
 def _encoding(labels: Any, terms: Any, levels: Any, state: Any, declared: Any, whole: Any) -> Any:
-    blank = jax.tree.map(lambda x: np.zeros_like(x), state)
+    blank = jax.tree.map(np.zeros_like, state)
     spec = formulaic().ModelSpec(
         formula=terms,
         encoder_state={
@@ -66,39 +66,26 @@ def _encoding(labels: Any, terms: Any, levels: Any, state: Any, declared: Any, w
         transform_state=blank,
     )
     orders = {name: (list(x.categories), x.ordered) for name, x in declared.items()}
-    shapes = jax.tree.map(lambda x: f"{x.dtype}{x.shape}", blank)
+    shapes = jax.tree.map(lambda x: f"{x.dtype.str}{x.shape}", blank)
     key = repr((terms, spec.encoder_state, shapes, orders)).encode()
     return Encoding(tuple(labels), key, spec, declared, tuple(whole))
 
 
 def pooled(encodings: Sequence[Encoding]) -> Encoding:
     """An encoding with the levels of them all, from which each dataset learns the rest."""
-    pandas = require("pandas", "frames")
-    merged = lambda each: {
-        key: formula_levels.union([x[key] for x in each if key in x])
-        for key in dict.fromkeys(key for x in each for key in x)
-    }
-    dtypes = [encoding.declared or {} for encoding in encodings]
-    ranked = {name for x in dtypes for name, dtype in x.items() if dtype.ordered}
-    orders = merged([{name: list(dtype.categories) for name, dtype in x.items()} for x in dtypes])
-    declared = {name: pandas.CategoricalDtype(x, name in ranked) for name, x in orders.items()}
-    levels = merged([encoding.levels for encoding in encodings])
-    for expr, used in levels.items():  # no dataset need show the declared order in full
-        order = next((x for x in map(orders.get, _reads(encodings[0], expr)) if x), ())
-        if set(used) <= set(order) and all(
-            _within(x.levels.get(expr, ()), order) for x in encodings
-        ):
-            levels[expr] = [level for level in order if level in used]
+    terms, dtypes = encodings[0].spec.formula, [encoding.declared for encoding in encodings]
+    declared = {}
+    for name in dict.fromkeys(name for each in dtypes for name in each):
+        own = [each[name] for each in dtypes if name in each]
+        order = formula_levels.union([list(dtype.categories) for dtype in own])
+        declared[name] = type(own[0])(order, own[0].ordered)
+    levels = {}
+    for expr, code in factors(terms).items():
+        if used := [encoding.levels[expr] for encoding in encodings if expr in encoding.levels]:
+            read = [name for name in (code_names(expr) if code else [expr]) if name in declared]
+            levels[expr] = formula_levels.union(used, *(declared[x].categories for x in read[:1]))
     whole = sorted({expr for encoding in encodings for expr in encoding.whole})
-    return _encoding((), encodings[0].spec.formula, levels, {}, declared, whole)
-
-
-def _reads(encoding: Encoding, expr: str) -> list[str]:
-    return variables(parsed(expr)) if factors(encoding.spec.formula)[expr] else [expr]
-
-
-def _within(levels: Sequence[Any], order: Sequence[Any]) -> bool:
-    return list(levels) == [level for level in order if level in levels]
+    return _encoding((), terms, levels, {}, declared, whole)
 
 
 def encode(
@@ -222,8 +209,7 @@ class _Encoder:
 
     def _category(self, expr: str, values: Any, levels: Any = None) -> Any:
         if expr not in self.levels:
-            used = lambda: values.astype("category").cat.remove_unused_categories().cat.categories
-            self.levels[expr] = used().tolist() if levels is None else list(levels)
+            self.levels[expr] = formula_levels.found_in(values) if levels is None else list(levels)
         return type(values)(formula_levels.coded(expr, values, self.levels[expr]))
 
     def _evaluated(self, expr: str) -> Any:
@@ -255,7 +241,7 @@ class _Encoder:
         return value
 
     def _read_by(self, expr: str) -> list[str]:
-        return [name for name in variables(parsed(expr)) if name in self.columns]
+        return [name for name in code_names(expr) if name in self.columns]
 
     def _matrix(self, values: Mapping[str, Any]) -> tuple[tuple[str, ...], np.ndarray]:
         """Cross the factors, which formulaic has only to look up."""
@@ -263,7 +249,8 @@ class _Encoder:
         lookup = lambda x: types.Factor(x.expr, eval_method="lookup") if x.expr in values else x
         terms = [types.Term(map(lookup, term.factors)) for term in self.terms]
         spec = library.ModelSpec(formula=library.SimpleFormula(terms), output="numpy")
-        frame, dropped = require("pandas", "frames").DataFrame(index=range(self.rows)), set()
+        frame = require("pandas", "frames").DataFrame(index=range(self.rows))
+        dropped: set[int] = set()
         try:
             found = spec.get_model_matrix(frame, context=values, drop_rows=dropped)
         except (library.errors.FormulaicError, ValueError) as error:

@@ -14,6 +14,8 @@ from jaxest.models.formula_syntax import formulaic, names_in, tree
 
 _PROBED_ROWS = 64  # how many rows to evaluate apart from the rest
 _ROUNDING = 1e-9  # the relative change in a row's value that does not count as one
+# Transforms that learn nothing from a column, or keep what they learn
+_ROW_BY_ROW = ("I", "C", "Q", "center", "scale", "standardize", "poly", "bs", "cc", "cr", "cs")
 
 
 class Category(NamedTuple):
@@ -33,13 +35,28 @@ def _category(data: Any, contrasts: Any = None, **options: Any) -> Category:
 _OWN = {"C": _category, "exp10": lambda x: np.power(10.0, x)}
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_plain(expr: str) -> bool:
+    """Whether the code visibly treats each row alone, which spares it a slower scrutiny."""
+    nodes = list(ast.walk(tree(expr)[0]))
+    called = [node.func for node in nodes if isinstance(node, ast.Call)]
+    plain = lambda x: x in _ROW_BY_ROW or isinstance(vars(np).get(x.removeprefix("np.")), np.ufunc)
+    opaque = (ast.Attribute, ast.Subscript, ast.MatMult, ast.comprehension)
+    return all(plain(ast.unparse(function)) for function in called) and not any(
+        isinstance(node, opaque) and node not in called for node in nodes
+    )
+
+
 def evaluate(expr: str, columns: Mapping[str, Any], state: dict, learn: bool = False) -> Any:
     """The value of some code. Transforms and summaries, such as `np.mean(x)`, use the `state`."""
     layers = formulaic().utils.layered_mapping.LayeredMapping
-    code, aliases = tree(expr)
-    known = {alias: columns[name] for alias, name in aliases.items() if name in columns}
+    known: dict[str, Any] = {}
     scope = layers(known, layers(columns, name="data"), _OWN, formulaic().transforms.TRANSFORMS)
     run = functools.partial(formulaic().utils.stateful_transforms.stateful_eval, env=scope)
+    if _is_plain(expr):
+        return run(expr, metadata=None, state=state, spec=None)
+    code, aliases = tree(expr)
+    known |= {alias: columns[name] for alias, name in aliases.items() if name in columns}
     rows = {len(column) for column in columns.values()}
 
     class Freeze(ast.NodeTransformer):
@@ -88,6 +105,8 @@ def checksum(value: Any) -> np.ndarray:
 
 def reads_other_rows(expr: str, columns: Mapping[str, Any], state: dict, value: Any) -> bool:
     """Whether a row's value changes with the rows around it, as a lag's or a rank's does."""
+    if _is_plain(expr):
+        return False
     whole = cells(value)
     scattered = np.arange(len(whole))[:: -max(len(whole) // _PROBED_ROWS, 2)]
     for rows in (scattered, [len(whole) // 2]):

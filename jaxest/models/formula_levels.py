@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,10 @@ _NUMBER = re.compile(
     rf"['(]?[-+\u2212]?\s?{_CURRENCY}?\s?[-+\u2212]?[.,]?\d[\d.,'\u2019\s]*(?:[eE][-+]?\d+)?"
     rf"\s?(?:[%‰]|{_CURRENCY})?[-)]?"
 )
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_MONTH = (
+    r"(?:(?:jan|febr?)(?:uary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|oct(?:ober)?"
+    r"|(?:sept?|nov|dec)(?:ember)?)\.?"
+)
 _TIME = r"\d+:\d\d(?::\d\d(?:[.,]\d+)?)?\s?(?:[ap]m)?\s?(?:z|utc|[-+]\d\d:?\d\d)?"
 _DAY = (
     r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|(?:19|20)\d\d[-/](?:0\d|1[0-2])|\d\d?/(?:19|20)\d\d|\d+ days?"
@@ -80,10 +83,20 @@ def coded(expr: str, values: Any, levels: Sequence[Any]) -> Any:
     return pandas.Categorical.from_codes(np.array([*places, -1])[codes], list(levels))
 
 
-def union(orders: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
-    """All the levels: sorted if each order is, and otherwise as the longest order has them."""
-    levels = list(
-        dict.fromkeys(x for order in sorted(orders, key=len, reverse=True) for x in order)
-    )
-    ranked = lambda order: sorted(order, key=lambda x: (type(x).__name__ == "str", x))
-    return tuple(ranked(levels) if all(list(x) == ranked(x) for x in orders) else levels)
+def _sorted(levels: Iterable[Any]) -> list[Any]:
+    return sorted(levels, key=lambda x: (isinstance(x, str), x))
+
+
+def found_in(values: Any) -> list[Any]:
+    """The levels that a series uses: in the order that it declares, or else sorted."""
+    used = values.dropna().unique()
+    return used.sort_values().tolist() if values.dtype == "category" else _sorted(used.tolist())
+
+
+def union(orders: Sequence[Sequence[Any]], declared: Iterable[Any] = ()) -> list[Any]:
+    """All the levels: in the declared or the sorted order if each keeps to it, or the longest's."""
+    levels = dict.fromkeys(x for order in sorted(orders, key=len, reverse=True) for x in order)
+    for whole in ([x for x in declared if x in levels], _sorted(levels)):
+        if all(list(order) == [*filter(set(order).__contains__, whole)] for order in orders):
+            return whole
+    return list(levels)

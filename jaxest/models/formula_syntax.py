@@ -113,7 +113,8 @@ def names_in(node: ast.AST, aliases: dict[str, str]) -> list[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _code_names(expr: str) -> list[str]:
+def code_names(expr: str) -> list[str]:
+    """The names in a factor's code that may be columns."""
     return names_in(*tree(expr))
 
 
@@ -125,5 +126,5 @@ def factors(terms: Any) -> dict[str, bool]:
 
 def variables(terms: Any) -> list[str]:
     """The names in the terms that may be columns."""
-    each = (_code_names(expr) if code else [expr] for expr, code in factors(terms).items())
+    each = (code_names(expr) if code else [expr] for expr, code in factors(terms).items())
     return list(dict.fromkeys(name for names in each for name in names))

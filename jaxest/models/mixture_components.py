@@ -139,7 +139,8 @@ class Assortment(Components):
         }
 
     def prepare_data(self, data: Any) -> tuple[Self, Any]:
-        prepared, encoded = [], {}
+        prepared = []
+        encoded: dict[str, Any] = {}  # components find a formula's matrix by its text
         for model in self.components:
             before = data if isinstance(data, Mapping) else {}
             model, data = model.prepare_data(data)

@@ -1,6 +1,7 @@
 """Any parameters of any family, linked to covariates."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -240,7 +241,7 @@ class Regression(Wrapper):
 
     def reserving(self, names: frozenset[str]) -> Self:
         """The model, with these columns left out of the '.' in its formulas."""
-        return self.replace(predictors=tuple(p.reserving(names) for p in self.predictors))
+        return _with_predictors(self, [p.reserving(names) for p in self.predictors])
 
     def pooled(self, versions: Sequence[Self]) -> Self:
         """The model with the levels of all these prepared versions, and nothing else of theirs."""
@@ -252,30 +253,6 @@ class Regression(Wrapper):
         family = pooled(self.family, [version.family for version in versions])
         return self.replace(family=family, predictors=tuple(predictors))
 
-    def _with_response(self, table: Mapping[str, Any], name: Any) -> tuple[Self, Mapping[str, Any]]:
-        """The table with a column for a response such as 'log(y)', if it has what that needs."""
-        if name in table or not _is_computed(name):
-            return self, table
-        if not (self.outcome.can_read(table) if self.outcome else _read_by(name, table)):
-            return self, table  # new data to predict from have no response
-        learned = self.learned or {}
-        values, outcome, own = formulas.encode(f"{name} - 1", table, self.outcome, learned.get("~"))
-        learned = self.learned if own is None else learned | {"~": own}
-        column = values[..., 0] if values.shape[-1] == 1 else values
-        return self.replace(outcome=outcome, learned=learned), {**table, name: column}
-
-    def _with_covariates(self, table: Mapping[str, Any], name: Any) -> tuple[Self, Any]:
-        scalar = self.discrete or self.family.defines("log_cdf")
-        response: Any = table.get(name or "y")
-        rows = shape_of(response) if scalar and not isinstance(response, Mapping) else None
-        predictors, learned = [], dict(self.learned or {})
-        for p in self.predictors:
-            if p.is_formula:
-                p, table, learned[p.name] = p.encode(table, learned.get(p.name))
-            predictors.append(p if p.is_formula else p.shaped(table, rows))
-        learned = {name: x for name, x in learned.items() if x is not None}
-        return self.replace(predictors=tuple(predictors), learned=learned or None), table
-
     def prepare_data(self, data: Any, name: Any = None) -> tuple[Self, Any]:
         name, table = name or self.response, as_table(data)
         if not isinstance(table, Mapping):
@@ -284,9 +261,11 @@ class Regression(Wrapper):
                 "{'y': response, 'x': covariates}."
             )
         check_indexes(data=table)
-        model = self.reserving(frozenset(self.roles(table, name)))
-        model, table = model._with_response(table, name)
-        model, table = model._with_covariates(table, name)
+        takes_all = any(predictor.takes_all for predictor in self.predictors)
+        model = self.reserving(frozenset(self.roles(table, name))) if takes_all else self
+        if _is_computed(name) and name not in table:
+            model, table = _with_response(model, table, name)
+        model, table = _with_covariates(model, table, name)
         if not innermost(self).defines("prepare_data"):
             return model, table
         unset = model.replace(family=_with_fields(self.family, dict.fromkeys(self.coef)))
@@ -357,6 +336,38 @@ class Regression(Wrapper):
         before = {field.name: leaf for field, leaf in fields_of(self.family)}
         restored = {name: before[name] for name in (*coef, *dict(self.constants))}
         return self.replace(family=_with_fields(family, restored), coef=coef)
+
+
+def _with_predictors(model: Any, predictors: Sequence[Predictor]) -> Any:
+    same = all(map(operator.is_, predictors, model.predictors))
+    return model if same else model.replace(predictors=tuple(predictors))
+
+
+def _with_response(
+    model: Any, table: Mapping[str, Any], name: Any
+) -> tuple[Any, Mapping[str, Any]]:
+    """The table with a column for a response such as 'log(y)', if it has what that needs."""
+    if not (model.outcome.can_read(table) if model.outcome else _read_by(name, table)):
+        return model, table  # new data to predict from have no response
+    learned = model.learned or {}
+    values, outcome, own = formulas.encode(f"{name} - 1", table, model.outcome, learned.get("~"))
+    learned = model.learned if own is None else learned | {"~": own}
+    column = values[..., 0] if values.shape[-1] == 1 else values
+    return model.replace(outcome=outcome, learned=learned), {**table, name: column}
+
+
+def _with_covariates(model: Any, table: Mapping[str, Any], name: Any) -> tuple[Any, Any]:
+    scalar = model.discrete or model.family.defines("log_cdf")
+    response: Any = table.get(name or "y")
+    rows = shape_of(response) if scalar and not isinstance(response, Mapping) else None
+    predictors = []
+    for p in model.predictors:
+        if p.is_formula:
+            learned = model.learned or {}
+            p, table, own = p.encode(table, learned.get(p.name))
+            model = model if own is None else model.replace(learned=learned | {p.name: own})
+        predictors.append(p if p.is_formula else p.shaped(table, rows))
+    return _with_predictors(model, predictors), table
 
 
 def _with_fields(model: Any, values: Mapping[str, Any]) -> Any:

@@ -47,11 +47,14 @@ class Predictor:
             return ("Intercept",) * (self.intercept is not False) + self.columns
         return self.encoding.labels if self.encoding else ()
 
+    @property
+    def takes_all(self) -> bool:
+        """Whether the formula has a '.' that has yet to meet data."""
+        return self.is_formula and not self.encoding and has_dot(self.formula)
+
     def reserving(self, names: frozenset[str]) -> "Predictor":
         """The predictor, with these columns left out of a formula's '.'."""
-        if self.encoding or not (self.is_formula and has_dot(self.formula)):
-            return self
-        return dataclasses.replace(self, reserved=self.reserved | names)
+        return dataclasses.replace(self, reserved=self.reserved | names) if self.takes_all else self
 
     def encode(self, table: Mapping[str, Any], learned: Any) -> tuple["Predictor", Any, Any]:
         """The predictor, the table with the formula's matrix, and the centres and knots."""

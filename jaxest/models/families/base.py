@@ -64,8 +64,10 @@ class Multivariate(Family):
     """A family whose rows are vectors."""
 
     # The columns that the entries came from. Empty if any table is to be read by position.
-    variables: tuple[Any, ...] | None = eqx.field(static=True, default=None, repr=False)
-    reserved: frozenset[str] = eqx.field(static=True, default=frozenset(), repr=False)
+    variables: tuple[Any, ...] | None = eqx.field(
+        static=True, default=None, repr=False, kw_only=True
+    )
+    reserved: frozenset[str] = eqx.field(static=True, default=frozenset(), repr=False, kw_only=True)
 
     def reserving(self, names: frozenset[str]) -> Self:
         """The family, told that these columns are not entries of its vector."""
