@@ -218,11 +218,12 @@ class _Reader:
         settled = _is_library(_source(rule)) and "custom_derivatives" not in _source(rule)
         if settled or not self.orders:
             return words
+        once = name == "custom_vjp_call"  # whose second order may not exist, and is slow to trace
         try:
             traced = _rule_of(equation)
-        except Exception:  # a rule may refuse in any way, which shows if it is ever used
+        except Exception:  # a rule may refuse to move some of its inputs, in any way
+            self.operations |= {"vjp/unknown"} if once else set()
             return words
-        once = name == "custom_vjp_call"  # whose second order may not exist, and is slow to trace
         found = fingerprint(traced, orders=0 if once else self.orders - 1)
         self.opaque += found.opaque
         self.nested |= found.nested

@@ -17,8 +17,9 @@ Mode = Literal["forward", "mixed", "reverse", "differences"]
 
 def mode_for(operations: Set[str]) -> Mode:
     """The mode that code with these operations allows. "mixed" means that it allows any."""
-    if any(name.startswith("vjp/") and name.endswith(("while", "callback")) for name in operations):
-        return "differences"  # a derivative rule that has no derivative itself
+    rules = [name for name in operations if name.startswith("vjp/")]
+    if any(name.endswith(("while", "callback", "unknown")) for name in rules):
+        return "differences"  # a derivative rule that may have no derivative itself
     if "custom_vjp_call" in operations:
         return "reverse"
     return "forward" if "while" in operations else "mixed"

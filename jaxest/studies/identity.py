@@ -1,21 +1,27 @@
 """Tell whether a checkpoint belongs to a study: by its settings, its code and its results."""
 
+import collections
+import dataclasses
 import functools
 import inspect
+import itertools
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 
+from jaxest.core.hooks import changed
 from jaxest.core.intake import take_in
-from jaxest.core.problem import Problem
-from jaxest.runtime.code import trace
+from jaxest.core.prior import as_penalties
+from jaxest.runtime.code import check_code, is_built_in, trace
 from jaxest.runtime.fingerprint import digest, software
 from jaxest.studies.checkpoint import Checkpoint
 from jaxest.studies.plan import Plan
 
+_DRAWING = "how the data are drawn"
 _PROBED = 4  # replicates of each condition
 
 
@@ -82,51 +88,74 @@ def _contents(tree: Any) -> str:
     )
 
 
-def _traced(fn: Any, *args: Any) -> str | None:
-    return trace(fn, *args).fingerprint.digest
-
-
-def _bytecode(fn: Any) -> str:
-    """A digest of a function that JAX cannot trace, with the numbers and models that it names."""
+def _bytecode(fn: Any, callers: tuple[Any, ...] = ()) -> str:
+    """A digest of a function that is not traced, with the numbers, models and helpers it names."""
     if isinstance(fn, functools.partial):
         return digest(_bytecode(fn.func), _contents((fn.args, fn.keywords)))
-    if not inspect.isfunction(fn):
+    if not inspect.isfunction(fn) or fn in callers or is_built_in(fn):
         return type(fn).__name__
     named = inspect.getclosurevars(fn)
     kinds = (numbers.Number, str, np.ndarray, jax.Array, eqx.Module)
     values = [*fn.__code__.co_consts, *(fn.__defaults__ or ()), *named.nonlocals.values()]
     values += [value for _, value in sorted(named.globals.items())]
     plain = [x for x in values if isinstance(x, kinds)]
-    return digest(fn.__code__.co_code, fn.__code__.co_names, _contents(plain))
+    beside = [x for x in values if inspect.isfunction(x) and x.__module__ == fn.__module__]
+    helpers = [_bytecode(helper, (*callers, fn)) for helper in beside]
+    return digest(fn.__code__.co_code, fn.__code__.co_names, _contents(plain), helpers)
 
 
-def _objective(problem: Problem) -> Any:
-    return problem.loglik(problem.layout.unravel(problem.values))
+def code_of(plan: Plan, condition: int) -> Iterator[tuple[str, str]]:
+    """Each part of a condition's code, with its digest. The first draws the data."""
+    yield _DRAWING, digest(plan.source(condition).fingerprint.digest)
+    for name, estimator in plan.estimators.items():
+        part = f"the estimator {name}"
+        if not estimator.takes_batches:
+            program = plan.analysis(condition, name, plan.datasets(condition, 0, 2))
+            yield (
+                part,
+                digest(program.fingerprint.digest if program else _bytecode(estimator.method)),
+            )
+            continue
+        model, prior = plan.start(condition, name)[0], estimator.options.get("prior")
+        problem = take_in(model, plan.dataset(condition, 0)).batch.groups[0]
+        priors = as_penalties(prior, problem.layout) if isinstance(prior, dict) else ()
+        traced = [found.digest for found in check_code(problem.replace(penalties=priors))]
+        untraced = estimator.method, estimator.interval, estimator.options.get("loss")
+        name = getattr(estimator.method, "__name__", "")
+        yield part, digest(name, traced, list(map(_bytecode, untraced)))
+        fitted = problem.model(problem.layout.unravel(problem.values))
+        for target, fn in plan.targets.items():
+            yield f"the target {target}", digest(trace(fn, fitted).fingerprint.digest)
+
+
+def record_code(plan: Plan) -> None:
+    """Note in the plan what its code is now."""
+    plan.code = software(), [dict(code_of(plan, k)) for k in range(len(plan.conditions))]
+
+
+def require_unchanged(plan: Plan, condition: int, only_data: bool = False) -> None:
+    """Refuse to go on with a plan whose code is not what it recorded."""
+    if plan.code is None or plan.code[0] != software():
+        return
+    now = code_of(dataclasses.replace(plan, _cache={}), condition)
+    for part, value in dict(itertools.islice(now, 1 if only_data else None)).items():
+        if plan.code[1][condition][part] != value:
+            raise changed(part)
 
 
 def _code(plan: Plan) -> dict[str, str]:
-    found: dict[str, list[Any]] = {}
+    """Digests of the code together with the numbers and options that it is given."""
+    found: dict[str, list[Any]] = collections.defaultdict(list)
     for k in range(len(plan.conditions)):
-        add = lambda part, *items: found.setdefault(part, []).extend(items)
-        add("how the data are drawn", plan.source(k).fingerprint.digest, _contents(plan.inputs(k)))
-        data = plan.datasets(k, 0, 2)
+        for part, value in code_of(plan, k):
+            found[part].append(value)
+        found[_DRAWING].append(_contents(plan.inputs(k)))
         for name, estimator in plan.estimators.items():
-            part, model = f"the estimator {name}", plan.start(k, name)[0]
-            options = {
-                key: estimator.options[key] for key in estimator.options.keys() - {"progress"}
-            }
+            options = {key: x for key, x in estimator.options.items() if key != "progress"}
             if isinstance(options.get("prior"), dict):  # names and tuples of them cannot be sorted
                 options["prior"] = sorted(options["prior"].items(), key=lambda item: str(item[0]))
-            add(part, _contents((model, options, estimator.interval)))
-            if not estimator.takes_batches:
-                program = plan.analysis(k, name, data)
-                add(part, program.fingerprint.digest if program else _bytecode(estimator.method))
-                continue
-            problem = take_in(model, plan.dataset(k, 0)).batch.groups[0]
-            add(part, getattr(estimator.method, "__name__", ""), _traced(_objective, problem))
-            fitted = problem.model(problem.layout.unravel(problem.values))
-            for target, fn in plan.targets.items():
-                add(f"the target {target}", _traced(fn, fitted))
+            given = plan.start(k, name)[0], options, estimator.interval
+            found[f"the estimator {name}"].append(_contents(given))
     return {"software": software()} | {part: digest(items) for part, items in found.items()}
 
 

@@ -17,6 +17,7 @@ from jaxest.core.errors import DataError, EstimationWarning, ModelError
 from jaxest.core.keys import key_for
 from jaxest.core.model import Model
 from jaxest.core.simulate import draw
+from jaxest.runtime.settings import Settings
 from jaxest.runtime.tracing import is_array, is_double
 from jaxest.studies.checkpoint import Chunk
 from jaxest.studies.estimators import Estimate, Estimator, required_arguments
@@ -84,6 +85,8 @@ class Plan:
     level: float
     double: bool = dataclasses.field(default_factory=is_double)
     token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+    settings: Settings = ()  # JAX's, under which the study began
+    code: tuple[str, list[dict[str, str]]] | None = None  # the software, and each condition's
     _cache: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -12,7 +12,9 @@ from jaxest.core.errors import DataError, listing
 from jaxest.core.tables import Page, Result, tidy
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Status
+from jaxest.runtime.settings import using
 from jaxest.studies.checkpoint import Chunk
+from jaxest.studies.identity import require_unchanged
 from jaxest.studies.measures import Outcome, differences, joined, performance
 from jaxest.studies.plan import Plan
 from jaxest.studies.reading import prepared
@@ -159,15 +161,19 @@ class Study(Result):
             )
         if condition not in range(len(self.plan.conditions)) or not 0 <= replicate < 2**32:
             raise IndexError(f"The study has no replicate {replicate} of condition {condition}.")
-        return self.plan.dataset(condition, int(replicate))
+        with using(self.plan.settings):
+            require_unchanged(self.plan, condition, only_data=True)
+            return self.plan.dataset(condition, int(replicate))
 
     def replay(self, replicate: int, condition: int = 0, estimator: str | None = None) -> Any:
         """One replicate's `Fit`, or whatever the estimator returns, with its message."""
         name, data = self._estimator(estimator), self.dataset(replicate, condition)
         assert self.plan is not None
-        result = self.plan.call(name, self.plan.start(condition, name)[0], data)
-        if isinstance(result, Fit) and result.converged:
-            return prepared(result, self.plan.request(condition, name))
+        with using(self.plan.settings):
+            require_unchanged(self.plan, condition)
+            result = self.plan.call(name, self.plan.start(condition, name)[0], data)
+            if isinstance(result, Fit) and result.converged:
+                return prepared(result, self.plan.request(condition, name))
         return result
 
     def status_counts(self) -> dict[str, int]:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxest.runtime.lanes import progress_bar
-from jaxest.runtime.tracing import is_double
+from jaxest.runtime.settings import using
 from jaxest.studies.checkpoint import Checkpoint, Chunk
+from jaxest.studies.identity import require_unchanged
 from jaxest.studies.plan import Plan
 
 Task = tuple[int, int, int]  # a condition, its first replicate, and the one to stop before
@@ -82,10 +83,12 @@ def _elsewhere(plan: Plan, tasks: list[Task], executor: Any) -> Iterator[Chunk]:
 
 def run_chunk(plan: Plan, condition: int, first: int, stop: int) -> Chunk:
     """What a worker does."""
-    if plan.double != is_double():
-        raise RuntimeError("A worker differs from the caller in precision: see JAX_ENABLE_X64.")
-    # Compiled code is kept by the identity of functions, which each unpickling would change.
-    plan = _plans.setdefault(plan.token, plan)
-    for token in list(_plans)[:-_KEPT_PLANS]:
-        _plans.pop(token, None)
-    return plan.run(condition, first, stop)
+    with using(plan.settings):
+        if plan.token not in _plans:  # another process imports the code anew
+            for number in range(len(plan.conditions)):
+                require_unchanged(plan, number)
+        # Each unpickling would drop the programs that the plan has traced.
+        plan = _plans.setdefault(plan.token, plan)
+        for token in list(_plans)[:-_KEPT_PLANS]:
+            _plans.pop(token, None)
+        return plan.run(condition, first, stop)

@@ -1,5 +1,6 @@
 """Simulation studies."""
 
+import dataclasses
 import numbers
 import os
 import warnings
@@ -13,11 +14,12 @@ from jaxest.core.columns import as_arrays
 from jaxest.core.errors import DataError, EstimationWarning, check_count, check_level, listing
 from jaxest.core.keys import key_data
 from jaxest.core.model import Model
+from jaxest.runtime.settings import current_settings
 from jaxest.runtime.tracing import tracing
 from jaxest.studies import runner
 from jaxest.studies.checkpoint import Checkpoint
 from jaxest.studies.estimators import by_name, gather
-from jaxest.studies.identity import claim
+from jaxest.studies.identity import claim, record_code
 from jaxest.studies.plan import Condition, Plan
 from jaxest.studies.result import Study, cells_of
 from jaxest.studies.truth import scenarios, sizes
@@ -112,7 +114,8 @@ def make_plan(
         raise TypeError(f"A target is a function of the model, and {strangers[0]} is not one.")
     conditions = [Condition(label, size, x) for label, x in truths.items() for size in sizes(n)]
     named = gather(estimators, model, interval, options)
-    return Plan(conditions, named, targets, generator, design, key_data(key), float(level))
+    plan = Plan(conditions, named, targets, generator, design, key_data(key), float(level))
+    return dataclasses.replace(plan, settings=current_settings())
 
 
 def conduct(
@@ -132,6 +135,7 @@ def conduct(
         raise TypeError(f"executor must be a concurrent.futures executor, not {executor!r}.")
     store = None if checkpoint is None else Checkpoint(checkpoint)
     notes = _notes(plan)
+    record_code(plan)
     if store is not None:
         claim(store, plan, notes)
     chunks = runner.run(plan, int(replicates), chunk_size, store, executor, progress)
