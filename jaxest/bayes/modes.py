@@ -14,7 +14,8 @@ from jaxest.estimate.solution import Settings, Solution
 from jaxest.estimate.starts import begin, seek
 from jaxest.runtime.batch import Batch
 from jaxest.solvers.derivatives import Local, expand
-from jaxest.solvers.newton import Outcome, ascend
+from jaxest.solvers.newton import maximise
+from jaxest.solvers.newton_state import Options, Outcome
 
 _TOLERANCE = 1e-5  # in standard deviations
 
@@ -53,7 +54,7 @@ def _climb(problem: Problem, each: tuple[Array, Array], steps: Array) -> tuple[A
     logarithmic = problem.layout.logarithmic | jnp.isfinite(box).any(-1)
     tolerance = jnp.maximum(_TOLERANCE, 1e4 * jnp.finfo(start.dtype).eps)
     local = lambda point, basis: _local(problem, point, basis, box)
-    ascent = ascend(local, start, logarithmic, steps, tolerance)
+    ascent = maximise(local, start, Options(logarithmic, steps, tolerance))
     return ascent.point, ascent.value, ascent.basis, ascent.outcome
 
 

@@ -12,7 +12,7 @@ from jaxest.core.links import link
 from jaxest.core.problem import Problem
 from jaxest.estimate.solution import Reason
 from jaxest.runtime.batch import Batch, take
-from jaxest.solvers.newton import Outcome
+from jaxest.solvers.newton_state import Outcome
 
 _NEGLIGIBLE = 30.0  # a fall in the log density beyond which nothing counts
 _CONFLICT = 12.0  # how much higher the log-likelihood may be where the prior is zero

@@ -88,6 +88,7 @@ class Form:
     needs_start: bool = False  # whether the model's own start has a say
     recipe: Recipe | None = None
     fingerprint: Fingerprint | None = None  # of the model's code, unless all of it is jaxest's
+    row_cost: int = 1  # how many numbers the likelihood computes for a row
 
     def checked_fingerprints(self) -> list[Fingerprint]:
         """Refuse to go on if the model's code is no longer what was traced."""
@@ -176,6 +177,6 @@ def _form(traces: _Traces) -> tuple[Form, int]:
         layout, recipe.structure, leaves, kept, rowwise, model.accepts_missing,
         model.defines("canonical"), model.default_restarts if needs_start else 1, mode, sequential,
         max(width, 1) + (layout.free_size if rowwise else 0), approximate, 0, needs_start,
-        recipe, traces.fingerprint,
+        recipe, traces.fingerprint, max(sum(sizes), 1),
     )  # fmt: skip
     return form, max(sizes, default=1)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,16 @@ from jaxest.runtime.lanes import Load
 from jaxest.solvers.derivatives import Local, Mode, differentiate, expand, projected, value_and_grad
 
 _BLOCK_WORK = 1 << 17  # numbers in a block of rows, so that its intermediates stay in cache
+_BLOCK_COST = 1 << 24  # numbers computed for a block, where each row computes very many
+_PART_COST, _FEW_PARTS = 1 << 26, 4  # a part takes some tens of milliseconds
 _LANE_ROWS = 4096  # rows in a group of lanes, which is enough to hide the cost of each operation
+
+
+class Stride(NamedTuple):
+    """Every `step`-th block of rows, from block `first`."""
+
+    first: Any
+    step: Any
 
 
 class Penalty(Protocol):
@@ -82,11 +91,33 @@ class Problem(HoldsCode):
     @property
     def block(self) -> int:
         """The number of rows that are evaluated together."""
-        return self._block(64)
+        return self._block(self._least_rows)
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.rows // self.block) if self.form.rowwise else 1
+
+    @property
+    def parts(self) -> int:
+        """Into how many brief parts the host divides a pass for the Hessian."""
+        size, form = self.layout.free_size, self.form
+        cost = self.rows * max(form.row_cost, form.row_work) * (size + 1)
+        wanted = 1 if cost < _PART_COST // _FEW_PARTS else max(cost // _PART_COST, _FEW_PARTS)
+        return max(min(wanted, self.blocks, _PART_COST // size**2 // _FEW_PARTS), 1)
+
+    @property
+    def _least_rows(self) -> int:
+        """Each block adds to a whole Hessian, so with many parameters it needs more rows."""
+        return min(max(self.layout.free_size, 64), 512)
 
     def _block(self, least: int) -> int:
-        most = min(max(_BLOCK_WORK // self.form.row_work, least), 8192)
+        fitting = min(_BLOCK_WORK // self.form.row_work, _BLOCK_COST // self.form.row_cost)
+        most = min(max(fitting, least), 8192)
         return -(-self.rows // -(-self.rows // most))
+
+    def run(self, kernel: Callable[..., Any], each: Any, shared: Any = None) -> Any:
+        """How code that also runs on the host calls a kernel."""
+        return kernel(self, each, shared)
 
     def load(self) -> Load:
         work = self.form.row_work * (self.rows if self.form.rowwise else 1)
@@ -141,7 +172,7 @@ class Problem(HoldsCode):
                 return jnp.ravel(model.log_likelihood_terms(self.data()))
         return self.density(params, self.columns)[None]
 
-    def total(self, fn: Callable[..., Any], stride: Array | None = None, least: int = 64) -> Any:
+    def total(self, fn: Callable[..., Any], stride: Stride | None = None, least: int = 64) -> Any:
         """The sum over blocks of rows of `fn(columns, weights)`; weights of None are all one.
 
         With a `stride`, only every so many blocks are read, and the sum is scaled up to match.
@@ -177,9 +208,11 @@ class Problem(HoldsCode):
         add = lambda number, sums: jax.tree.map(jnp.add, sums, part(number))
         if stride is None:
             return lax.scan(lambda s, k: (add(k, s), None), zeros, jnp.arange(-(-rows // size)))[0]
-        count = -(-length // (size * stride))
-        sums = lax.fori_loop(zero, count, lambda k, s: add(k * stride, s), zeros)
-        return jax.tree.map(lambda s: s * stride, sums)
+        count = -((stride.first * size - length) // (size * stride.step))
+        sums = lax.fori_loop(
+            zero, count, lambda k, s: add(stride.first + k * stride.step, s), zeros
+        )
+        return jax.tree.map(lambda s: s * stride.step, sums)
 
     def block_loglik(self, params: Params, columns: tuple[Array, ...], weights: Any) -> Array:
         if not self.form.rowwise:
@@ -200,15 +233,13 @@ class Problem(HoldsCode):
         point: Array,
         basis: Array,
         chart: Callable[[Array], Params] | None = None,
-        stride: Array | None = None,
+        stride: Stride | None = None,
     ) -> Local:
         """The objective's quadratic model along `basis`, by default in free coordinates."""
         chart, mode = chart or self.params, self.form.mode
         about = lambda fn: differentiate(lambda u: fn(chart(u)), point, basis, mode)
-        # Each block adds to a whole Hessian, so with many parameters it needs more rows.
-        least = min(max(basis.shape[1], 64), 512)
         part = lambda *block: about(lambda params: self.block_loglik(params, *block))
-        parts = [projected(self.total(part, stride, least), basis, mode)]
+        parts = [projected(self.total(part, stride, self._least_rows), basis, mode)]
         for term in self.penalties:
             own = "forward" if (term.mode, mode) == ("mixed", "forward") else term.mode
             parts.append(expand(self._along(term, chart), point, basis, own))

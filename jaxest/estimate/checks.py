@@ -17,10 +17,10 @@ from jaxest.core.tables import Page, Result, tidy
 from jaxest.estimate.solution import DENSE_LIMIT
 from jaxest.runtime.batch import Batch
 from jaxest.runtime.tracing import namespace, tracing
+from jaxest.solvers import thresholds as th
+from jaxest.solvers.certificate import is_steady
 from jaxest.solvers.derivatives import Local
-from jaxest.solvers.linalg import cholesky_pair, dot, norm
-
-_NEAR = 1e-4  # how many standard errors from a peak still count as at it
+from jaxest.solvers.linalg import cholesky_pair, dot, frobenius, norm
 
 
 @jax.tree_util.register_dataclass
@@ -86,10 +86,10 @@ def _derivatives(problem: Problem, values: Array, _: None) -> tuple[Array, ...]:
         step, basis = dot(inverse.T, local.gradient), dot(basis, inverse)
         point = point + shift * dot(basis, step + 1e-7)
         local = along(point, basis)
-        return (point, basis, local), (norm(step), norm(local.curvature - jnp.eye(len(step))))
+        return (point, basis, local), (norm(step), frobenius(local.curvature - jnp.eye(len(step))))
 
     distance, drift = jax.lax.scan(whiten, (values, directions, local), jnp.array([0.0, 1.0]))[1]
-    peak = (distance[1] < _NEAR) & (drift[1] < 0.1) & jnp.isfinite(local.value)
+    peak = (distance[1] < th.NEAR) & is_steady(drift[1]) & jnp.isfinite(local.value)
     return local.gradient, -local.curvature, peak, problem.data_are_valid(layout.unravel(values))
 
 

@@ -1,106 +1,147 @@
-"""The kernels that take a start up to a peak."""
+"""Take a start up to a maximum."""
+
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
 
 from jaxest.core.problem import Problem
+from jaxest.estimate.driver import Problems
+from jaxest.estimate.evaluate import expansion, objectives
 from jaxest.estimate.solution import Reason, Settings, Solution, among, moved
 from jaxest.estimate.starts import begin
+from jaxest.runtime.tracing import namespace
 from jaxest.solvers import krylov
-from jaxest.solvers.control import choose
+from jaxest.solvers import thresholds as th
+from jaxest.solvers.certificate import falls, has_collapsed, looseness, probe
+from jaxest.solvers.control import choose, per_problem, when, while_loop
 from jaxest.solvers.first_order import descend
 from jaxest.solvers.linalg import cholesky_pair, scatter
-from jaxest.solvers.newton import BOLD, CAUTIOUS, LOOSE, Ascent, Outcome, ascend, looseness
+from jaxest.solvers.newton import maximise
+from jaxest.solvers.newton_state import BOLD, CAUTIOUS, Iterate, Options, Outcome
 
-# A fit to a few blocks of many rows is a cheap start for the first attempt.
 _PILOT, _FIRST, _SECOND, _THIRD, _DONE = range(5)
-_PILOT_STRIDE = 16
-_PILOT_STEPS = 30
 _FIRST_ORDER_SIZE = 100  # beyond this many parameters, L-BFGS does the travelling
+_HANDOVER_GAIN, _LIGHT_GAIN = 1e-4, 1e-7  # it stops at these, before Newton's or Krylov's finish
 
 
-def started(problem: Problem, start: Solution | Array, settings: Settings) -> Solution:
+class _Attempts(NamedTuple):
+    number: Any
+    start: Any
+    best: Iterate
+
+
+def started(problem: Problems, start: Solution | Array, settings: Settings) -> Solution:
     """`start` is an earlier solution, or the number of a restart."""
-    return start if isinstance(start, Solution) else begin(problem, start, settings)
+    return start if isinstance(start, Solution) else problem.run(begin, start, settings)
 
 
-def _budget(solution: Solution, settings: Settings) -> Array:
+def _budget(solution: Solution, settings: Settings) -> Any:
     usable = ~among(solution.reason, Reason.BAD_DATA, Reason.BAD_START)
-    return jnp.where(usable, settings.max_iter - solution.iterations, 0)
+    return usable * (settings.max_iter - solution.iterations)
 
 
-def _approach(problem: Problem, solution: Solution, settings: Settings, gain: float) -> Solution:
+def _approach(problem: Problem, solution: Solution, shared: tuple[Settings, float]) -> Solution:
     # Newton's method keeps some of the budget, as only it can give the verdict.
+    settings, gain = shared
     steps = _budget(solution, settings) * 9 // 10
     free, taken = descend(problem.value_and_grad, solution.free, settings.optimizer, steps, gain)
     return solution._replace(free=free, iterations=solution.iterations + taken)
 
 
-def climb(problem: Problem, start: Solution | Array, settings: Settings) -> Solution:
+def _evaluated(problem: Problem, solution: Solution, _: None) -> Solution:
+    value = problem.objective(problem.params(solution.free))
+    reason = jnp.where(jnp.isfinite(value), Reason.PEAK, Reason.NO_VALUE)
+    return moved(problem, solution, solution.free, value, reason, jnp.zeros((0, 0)))
+
+
+def climb(problem: Problems, start: Solution | Array, settings: Settings) -> Solution:
     """Newton's method, after a cheaper approach where there are many rows or parameters."""
     solution, layout = started(problem, start, settings), problem.layout
     fresh = not isinstance(start, Solution)
     if layout.free_size == 0:
-        value = problem.objective(problem.params(solution.free))
-        reason = jnp.where(jnp.isfinite(value), Reason.PEAK, Reason.NO_VALUE)
-        return moved(problem, solution, solution.free, value, reason, jnp.zeros((0, 0)))
+        return problem.run(_evaluated, solution)
     if fresh and (settings.optimizer is not None or layout.free_size > _FIRST_ORDER_SIZE):
-        solution = _approach(problem, solution, settings, 1e-4)
-    budget, logarithmic = _budget(solution, settings), jnp.asarray(layout.logarithmic)
-    piloted = fresh and problem.form.rowwise and problem.rows >= 4 * _PILOT_STRIDE * problem.block
-
-    def attempt(state: tuple[Array, Array, Ascent]) -> tuple[Array, Array, Ascent]:
-        """All attempts share one compiled solver."""
-        number, point, best = state
-        pilot, second = number == _PILOT, number >= _SECOND
-        stride = jnp.where(pilot, _PILOT_STRIDE, 1) if piloted else None
-        spent = jnp.where(second, best.iterations, 0)
-        # A coordinate that never had any curvature may sit where a cubic term rules, as in
-        # a * b * c at zero. The later attempts nudge it one way and then the other.
-        nudge = scatter(len(point), 0) * jnp.where(number == _THIRD, -0.1, 0.1)
-        ascent = ascend(
-            lambda u, basis: problem.expand(u, basis, stride=stride),
-            point + jnp.where(second & (best.sharpest == 0), nudge * (1 + jnp.abs(point)), 0),
-            logarithmic,
-            jnp.where(pilot, jnp.minimum(budget, _PILOT_STEPS), budget - spent),
-            jnp.where(pilot, 1e-2, settings.tol),
-            choose(second, CAUTIOUS, BOLD),
-            wary=True,
-        )
-        peak = ascent.outcome == Outcome.PEAK
-        better = ascent.value > best.value + jnp.where(peak, -1e-9, 1e-6)
-        better &= ascent.outcome != Outcome.EXHAUSTED
-        best = choose(~second | better, ascent, best)._replace(iterations=spent + ascent.iterations)
-        # Long steps can land on a plateau that short ones would have passed by. A long
-        # smooth approach to a limit leaves no such doubt.
-        doubtful = among(ascent.outcome, Outcome.LEVEL, Outcome.KINKED, Outcome.STALLED)
-        doubtful &= ((ascent.streak < 20) | (ascent.iterations > 60)) & ~second
-        dead = (best.sharpest == 0).any() & (best.outcome == Outcome.LEVEL)
-        again = pilot | ((doubtful | dead) & (solution.iterations == 0))
-        return (
-            jnp.where(again, number + 1, _DONE),
-            jnp.where(pilot & peak, ascent.point, point),
-            best,
-        )
-
-    state = (jnp.array(_PILOT if piloted else _FIRST), solution.free, Ascent.before(solution.free))
-    best = lax.while_loop(lambda s: s[0] < _DONE, attempt, state)[2]
+        solution = problem.run(_approach, solution, (settings, _HANDOVER_GAIN))
+    piloted = fresh and problem.blocks >= th.PILOT_BLOCKS * th.PILOT_STRIDE
+    before = Iterate.before(solution.free)
+    attempts = _Attempts(before.streak + (_PILOT if piloted else _FIRST), solution.free, before)
+    attempt = lambda attempts, given: _attempt(attempts, *given, settings.tol, piloted)
+    given = problem, _budget(solution, settings), solution.iterations == 0
+    best = while_loop(lambda attempts: attempts.number < _DONE, attempt, attempts, given).best
+    best = confirmed(problem, best)
     # So low a peak may be only rounding noise, which the diagnosis measures.
-    low = (best.outcome == Outcome.PEAK) & (looseness(best.basis, logarithmic) > LOOSE)
-    best = best._replace(outcome=jnp.where(low, Outcome.STALLED, best.outcome))
-    return after(problem, solution, best)
+    low = looseness(best.basis, per_problem(layout.logarithmic, best.point)) > th.LOOSE
+    outcome = choose(among(best.outcome, Outcome.PEAK) & low, Outcome.STALLED, best.outcome)
+    basis = choose(among(outcome, Outcome.PEAK), best.basis, sharpest_as_basis(best))
+    solution = solution._replace(iterations=solution.iterations + best.iterations)
+    return moved(problem, solution, best.point, best.value, outcome, basis)
 
 
-def after(problem: Problem, solution: Solution, ascent: Ascent) -> Solution:
-    """The solution at the end of an ascent."""
-    basis = jnp.where(ascent.outcome == Outcome.PEAK, ascent.basis, ascent.sharpest[None])
-    solution = solution._replace(iterations=solution.iterations + ascent.iterations)
-    return moved(problem, solution, ascent.point, ascent.value, ascent.outcome, basis)
+def _attempt(
+    attempts: _Attempts, problem: Problems, budget: Any, untried: Any, tol: Any, piloted: bool
+) -> _Attempts:
+    """One run of Newton's method. They are a loop so that a trace holds only one."""
+    xp, (number, start, best) = namespace(), attempts
+    pilot, later = number == _PILOT, number >= _SECOND
+    spent = later * best.iterations
+    # A coordinate that never had any curvature may sit where a cubic term rules, as in
+    # a * b * c at zero. The later attempts nudge it one way and then the other.
+    nudge = per_problem(scatter(len(start), 0), start) * choose(number == _THIRD, -1.0, 1.0)
+    nudge = xp.where(later & (best.sharpest == 0), th.NUDGE * nudge * (1 + abs(start)), 0)
+    options = Options(
+        problem.layout.logarithmic,
+        choose(pilot, xp.minimum(budget, th.PILOT_STEPS), budget - spent),
+        choose(pilot, th.PILOT_TOLERANCE, tol),
+        choose(later, CAUTIOUS, BOLD),
+        wary=True,
+    )
+    objective = Partial(expansion, problem, choose(pilot, th.PILOT_STRIDE, 1) if piloted else None)
+    end = maximise(objective, (start + nudge).astype(start.dtype), options)
+    peak = among(end.outcome, Outcome.PEAK)
+    better = improves(end, best.value) & ~among(end.outcome, Outcome.EXHAUSTED)
+    best = choose(~later | better, end, best)._replace(iterations=spent + end.iterations)
+    # Long steps can land on a plateau that short ones would have passed by. A long
+    # smooth approach to a limit leaves no such doubt.
+    doubtful = among(end.outcome, Outcome.LEVEL, Outcome.KINKED, Outcome.STALLED) & ~later
+    doubtful &= (end.streak < th.SMOOTH_STREAK) | (end.iterations > th.SMOOTH_STEPS)
+    dead = (best.sharpest == 0).any(0) & among(best.outcome, Outcome.LEVEL)
+    again = pilot | ((doubtful | dead) & untried)
+    return _Attempts(choose(again, number + 1, _DONE), choose(pilot & peak, end.point, start), best)
+
+
+def improves(end: Iterate, value: Any) -> Any:
+    """Whether `end` is to be preferred to an earlier end that had this value."""
+    return end.value > value + choose(among(end.outcome, Outcome.PEAK), -th.TIE, th.GAIN)
+
+
+def confirmed(problem: Problems, end: Iterate, needed: Any = True) -> Iterate:
+    """`end`, but only level if the objective's own values do not bear out its peak.
+
+    Far out on a plateau, the slope rounds to zero while the curvature rounds to a constant.
+    """
+
+    def judge(outcome: Any, given: tuple[Problems, Iterate]) -> Any:
+        problem, end = given
+        move, cost = probe(end.value.astype(end.point.dtype), end.basis, end.sharpest)
+        beside = objectives(problem, namespace().stack([end.point - move, end.point + move]))
+        return choose(falls(end.value, beside, cost), outcome, Outcome.LEVEL)
+
+    collapsed = has_collapsed(end.basis, end.sharpest, float(np.finfo(end.point.dtype).eps))
+    doubtful = needed & among(end.outcome, Outcome.PEAK) & collapsed
+    return end._replace(outcome=when(doubtful, judge, end.outcome, (problem, end)))
+
+
+def sharpest_as_basis(end: Iterate) -> Any:
+    """What a solution that is not a peak holds for its basis."""
+    return namespace().broadcast_to(end.sharpest, (len(end.sharpest), *end.sharpest.shape))
 
 
 def climb_lightly(problem: Problem, start: Solution | Array, settings: Settings) -> Solution:
     """L-BFGS and a matrix-free finish. What it cannot certify, it leaves unfinished."""
-    solution = _approach(problem, started(problem, start, settings), settings, 1e-7)
+    solution = _approach(problem, started(problem, start, settings), (settings, _LIGHT_GAIN))
     free, value, peak = krylov.finish(problem.value_and_grad, solution.free, settings.tol)
     return moved(problem, solution, free, value, jnp.where(peak, Reason.PEAK, Reason.UNFINISHED))
 

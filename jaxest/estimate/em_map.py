@@ -16,7 +16,8 @@ from jaxest.core.problem import Problem, weighted_sum
 from jaxest.estimate.solution import default_tolerance
 from jaxest.numerics.vector_math import vectorised
 from jaxest.solvers.derivatives import Local, expand
-from jaxest.solvers.newton import Outcome, ascend
+from jaxest.solvers.newton import maximise
+from jaxest.solvers.newton_state import Options, Outcome
 
 _M_STEP_ITERATIONS = 50
 
@@ -115,8 +116,8 @@ def _numerical_step(problem: Problem, values: Array) -> tuple[Array, Array]:
     if layout.free_size == 0:
         return problem.loglik(layout.unravel(values)), values
     q = surrogate(problem, layout.unravel(values))
-    limits = jnp.asarray(_M_STEP_ITERATIONS), jnp.asarray(default_tolerance())
-    ascent = ascend(q.expand, layout.evaluable(values), jnp.asarray(layout.logarithmic), *limits)
+    options = Options(layout.logarithmic, _M_STEP_ITERATIONS, default_tolerance())
+    ascent = maximise(q.expand, layout.evaluable(values), options)
     stuck = (ascent.outcome == Outcome.NO_VALUE) | (ascent.outcome == Outcome.NO_SLOPE)
     return q.loglik, jnp.where(stuck, values, layout.ravel(problem.params(ascent.point)))
 

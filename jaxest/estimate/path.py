@@ -1,310 +1,329 @@
-"""Diagnose a fit that did not end at a regular peak.
+"""Diagnose a fit that did not end at a regular peak, by continuation in a fading penalty.
 
-A weak pull towards an anchor, and a weak barrier at each wall, make any problem regular. As both
-fade, a parameter that keeps moving is heading for a limit, and one whose variance keeps growing
-lies on a ridge. The others converge, with their standard errors.
+A weak penalty about an anchor, and a weak barrier at each edge of the support, make any problem
+regular. As both fade, a parameter that keeps moving is heading for a limit, and one whose variance
+keeps growing lies on a ridge. The others converge, with their standard errors.
+
+After a free iteration, a penalty about zero brings the point back from any plateau. The fading
+penalties are anchored where that ended. A verdict needs three stops, so a third that the model's
+rounding noise drowns is tried again more firmly. If any drowned, a last stage holds the travelling
+coordinates where the free iteration left them, and solves for the rest. Last come free iterations
+from the ends of a bracket. If one gains, all starts again from there.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax.tree_util import Partial
 
-from jaxest.core.problem import Problem
-from jaxest.estimate.climb import after
-from jaxest.estimate.flanks import Flanks, flanks_of
+from jaxest.estimate import walls
+from jaxest.estimate.climb import confirmed, improves, sharpest_as_basis
+from jaxest.estimate.driver import Problems
+from jaxest.estimate.evaluate import expansion, natural, objectives
+from jaxest.estimate.flanks import Bracket, bracket_of
 from jaxest.estimate.solution import Reason, Settings, Solution, among, moved
-from jaxest.estimate.verdict import Stop, read_path, travelling
-from jaxest.estimate.walls import Walls
-from jaxest.runtime.batch import take
-from jaxest.solvers.control import choose, when
-from jaxest.solvers.derivatives import Local, expand, slopes_along
-from jaxest.solvers.linalg import dot
-from jaxest.solvers.newton import Ascent, Outcome, ascend, looseness
+from jaxest.estimate.verdict import Stop, Stops, Table, classify, travelling
+from jaxest.estimate.walls import Edges
+from jaxest.runtime.tracing import namespace
+from jaxest.solvers import thresholds as th
+from jaxest.solvers.certificate import looseness, rounding_of, variances
+from jaxest.solvers.control import choose, first_of, per_problem, while_loop
+from jaxest.solvers.derivatives import Local
+from jaxest.solvers.linalg import inner, matmul, vecmat
+from jaxest.solvers.newton import maximise
+from jaxest.solvers.newton_state import Iterate, Options, Outcome
 
-# After a free climb, a pull towards zero brings the point back from any plateau. The fading
-# pulls aim at where that ended. If the model's rounding noise drowns one of them, a last stage
-# holds the travelling coordinates where the free climb left them, and solves for the rest.
-# A verdict needs three stops, so a third that drowns is tried again with a firmer pull.
-# Last come free climbs from the flanks. If one gains, all starts again from its end.
-_FREE, _RETURN, _FIRMER, _HOLD, _LEFT, _RIGHT, _END = 0, 1, 6, 7, 8, 9, 10
-_STRENGTHS = np.array([0, 3e-2, 1e-2, 1e-4, 1e-6, 1e-8, 1e-3, 1e-2, 0, 0])
-_STAGE_STEPS = 400
-_FLANK_STEPS = 100
-_GAIN, _MOST_GAINS = 1e-6, 2
+_FREE, _RETURN, _FADING = range(3)
+_FIRMER, _HOLD, _LEFT, _RIGHT, _END = range(last := _FADING + len(th.FADING_STRENGTHS), last + 5)
+_STRENGTHS = np.array(
+    [0, th.RETURN_STRENGTH, *th.FADING_STRENGTHS, th.FIRMER_STRENGTH, th.HOLD_STRENGTH, 0, 0]
+)
+_STOPS = 3  # as many as `classify` reads
 
 
-class _Pull(NamedTuple):
+class _Penalty(NamedTuple):
     """Quadratic near the anchor and linear far away, so it never stops a real ascent."""
 
-    anchor: Array
-    scale: Array
+    anchor: Any
+    scale: Any
 
-    def at(self, point: Array) -> tuple[Array, Array, Array]:
+    def at(self, point: Any) -> tuple[Any, Any, Any]:
         """The value, and each coordinate's slope and curvature."""
         t = (point - self.anchor) / self.scale
-        root = jnp.sqrt(1 + t * t)
-        return jnp.sum(root - 1), t / root / self.scale, 1 / root**3 / self.scale**2
+        root = namespace().sqrt(1 + t * t)
+        return (root - 1).sum(0), t / root / self.scale, 1 / root**3 / self.scale**2
 
 
-class _State(NamedTuple):
-    stage: Array
-    point: Array
-    pull: _Pull
-    walls: Walls
-    unpulled: Solution  # the answer if the path fails
-    stops: Stop  # the last three, newest last
-    recorded: Array
+class _End(NamedTuple):
+    """What becomes the solution."""
+
+    free: Any
+    objective: Any
+    reason: Any
+    basis: Any
+
+
+class _Path(NamedTuple):
+    stage: Any
+    point: Any  # where that stage starts
+    penalty: _Penalty
+    edges: Edges
+    fallback: _End  # the answer if the path fails
+    stops: Stops  # newest last
+    recorded: Any
     final: Stop
-    iterations: Array
-    flanks: Flanks
-    gains: Array  # how often all has started again
+    iterations: Any
+    bracket: Bracket
+    gains: Any  # how often all has started again
+
+
+class _Given(NamedTuple):
+    problem: Problems
+    sharpest: Any
+    budget: Any
+    tol: Any
+
+
+class _Stage(NamedTuple):
+    """How a stage ended. The value and the sharpness are the objective's own."""
+
+    end: Iterate
+    strength: Any
+    noise: Any
+
+
+def diagnose(problem: Problems, solution: Solution, settings: Settings) -> Solution:
+    """The solution with its final reason, and a mark on each element."""
+    free, edges = solution.free, Edges.none(problem, solution.free)
+    zero = namespace().zeros_like(solution.objective)
+    blank = Stop(zero, free, *[solution.values] * 2, zero > 0, zero, solution.basis, edges.signs)
+    count, level = zero.astype(int), among(solution.reason, Reason.LEVEL)
+    path = _Path(
+        count + choose(level, _RETURN, _FREE), free, _Penalty(free, namespace().ones_like(free)),
+        edges, _End(free, solution.objective, solution.reason.astype(int), solution.basis),
+        (blank, blank, blank), count, blank, solution.iterations, Bracket.none(free), count,
+    )  # fmt: skip
+    given = _Given(
+        problem, solution.basis[0], settings.max_iter - solution.iterations, settings.tol
+    )
+    path = while_loop(lambda path: path.stage < _END, _advance, path, given)
+
+    end, reached = _conclusion(problem, path)
+    on_edge = walls.pressing(problem, path.edges, path.stops, end.free)
+    table = Table(path.stops, path.penalty.scale, on_edge, path.bracket.enclosed)
+    reason, marks = classify(problem.layout, table)
+    end = choose(reached, end._replace(reason=reason), path.fallback)
+    solution = moved(problem, solution._replace(iterations=path.iterations), *end)
+    return solution._replace(marks=choose(reached, marks, solution.marks))
+
+
+def _advance(path: _Path, given: _Given) -> _Path:
+    """Run the next stage. The stages are a loop so that a trace holds only one optimiser."""
+    stage = _run(path, given)
+    path = path._replace(iterations=path.iterations + stage.end.iterations)
+    onward = _after_path(given.problem, _after_stop(path, stage, given), path.stage < _LEFT)
+    return choose(path.stage < _LEFT, onward, _after_bracket(path, stage))
+
+
+def _penalty_of(path: _Path, given: _Given) -> _Penalty:
+    xp, layout, sharpest = namespace(), given.problem.layout, given.sharpest
+    least = xp.where(sharpest > 0, th.LEAST_DISTANCE / sharpest, 0)
+    least = xp.where(per_problem(layout.logarithmic, least), 1, least)
+    distance = xp.maximum(abs(path.point), least)
+    home = _Penalty(xp.zeros_like(distance), xp.where(distance > 0, distance, 1))
+    moving = travelling(layout, path.stops, path.penalty.scale)
+    hold = _Penalty(path.point, xp.where(moving, 1, th.HOLD_SLACK) * path.penalty.scale)
+    return first_of([(path.stage == _RETURN, home), (path.stage == _HOLD, hold)], path.penalty)
 
 
 def _penalised(
-    problem: Problem, state: _State, pull: _Pull, budget: Array, tol: Array
-) -> tuple[Ascent, Array]:
-    """One stage's ascent, with the penalty taken off its value; and the unpenalised sharpness."""
-    strength = jnp.asarray(_STRENGTHS)[state.stage]
+    problem: Problems, strength: Any, penalty: _Penalty, edges: Edges, point: Any, basis: Any
+) -> Local:
+    value, slope, bend = (strength * x for x in penalty.at(point))
+    own = Local(-value, -vecmat(slope, basis), matmul(basis.swapaxes(0, 1) * bend, basis))
+    barrier = walls.barrier(problem, edges, point, basis)
+    terms = zip(expansion(problem, None, point, basis), own, barrier, strict=True)
+    return Local(*((a + b + strength * c).astype(point.dtype) for a, b, c in terms))
+
+
+def _run(path: _Path, given: _Given) -> _Stage:
+    xp, problem, penalty = namespace(), given.problem, _penalty_of(path, given)
+    strength, logarithmic = xp.asarray(_STRENGTHS)[path.stage], problem.layout.logarithmic
     free = strength == 0
-    barrier = lambda u: strength * jnp.sum(jnp.log(state.walls.gaps(problem, u)))
-
-    def evaluate(u: Array, basis: Array) -> Local:
-        value, slope, bend = (strength * x for x in pull.at(u))
-        parts = [
-            problem.expand(u, basis),
-            Local(-value, -dot(basis.T, slope), dot(basis.T * bend, basis)),
-        ]
-        if problem.careful:
-            # In reverse mode a NaN in a margin that is not a wall would spread to the walls.
-            mode = problem.mode
-            mode = "forward" if mode == "mixed" and len(u) <= 64 else mode
-            walled = lambda _: expand(barrier, u, basis, mode)
-            nothing = jax.tree.map(jnp.zeros_like, parts[0])
-            parts.append(when(state.walls.signs[0] != 0, walled, nothing))
-        return jax.tree.map(lambda *terms: sum(terms), *parts)
-
-    ascent = ascend(
-        evaluate,
-        state.point,
-        jnp.asarray(problem.layout.logarithmic),
-        jnp.select([state.stage == _FREE, free], [budget, _FLANK_STEPS], _STAGE_STEPS),
-        jnp.where(free, tol, jnp.maximum(1e-5, tol) * jnp.sqrt(strength)),
+    options = Options(
+        logarithmic,
+        first_of([(path.stage == _FREE, given.budget), (free, th.BRACKET_STEPS)], th.STAGE_STEPS),
+        choose(free, given.tol, xp.maximum(th.STAGE_TOLERANCE, given.tol) * xp.sqrt(strength)),
         wary=free,
     )
+    objective = Partial(_penalised, problem, strength, penalty, path.edges)
+    end = maximise(objective, path.point.astype(path.fallback.free.dtype), options)
+    end = end._replace(sharpest=xp.maximum(end.sharpest, given.sharpest))
+    end = confirmed(problem, end, free)
     # On a curved ridge, even a tiny step would turn the huge variance onto other parameters.
-    ascent = ascent._replace(point=jnp.where(free, ascent.point, ascent.measured))
-    loss, _, bend = (strength * x for x in pull.at(ascent.point))
-    own = jnp.sqrt(jnp.abs(ascent.sharpness**2 - bend))
-    return ascent._replace(value=ascent.value + loss - barrier(ascent.point)), own
-
-
-def _fallback(state: _State, reached: Solution, noise: Array) -> Solution:
-    """The answer if the path fails: the free climb's, unless a later stage has shown more."""
-    old, reason = state.unpulled, reached.reason
-    better = (reached.objective > old.objective + 10 * noise) & (reason > Reason.LEVEL)
-    keep = (state.stage == _FREE) | better & (state.recorded < 3) | (reason == Reason.UNBOUNDED)
-    kept = choose(keep, reached, old)
-    between_kinks = (reason == Reason.KINKED) & (kept.reason == Reason.LEVEL)
-    return kept._replace(reason=choose(between_kinks, reason, kept.reason))
-
-
-def _next_stage(state: _State, outcome: Array, good: Array) -> Array:
-    """What follows a stage that had this outcome, and whose stop was recorded if `good`."""
-    stage, recorded = state.stage, state.recorded
-    onward = good | (stage == _FREE) & among(outcome, *range(Outcome.LEVEL, Outcome.RUNAWAY))
-    noisy = ~good & (stage < _FIRMER) & (state.walls.signs == 0).all()
-    return jnp.select(
-        [
-            onward & (stage + 1 < _FIRMER),
-            noisy & (recorded == 2) & (outcome != Outcome.RUNAWAY),
-            noisy & (recorded > 2) | good & (stage == _FIRMER),
-        ],
-        [stage + 1, _FIRMER, _HOLD],
-        _END,
+    point = choose(free, end.point, end.measured)
+    cost, _, bend = (strength * x for x in penalty.at(point))
+    cost = cost - strength * xp.log(walls.gaps(problem, path.edges, point)).sum(0)
+    noise = _noise(problem, point)
+    drowned = noise * looseness(end.basis, per_problem(logarithmic, point)) > th.DROWNED
+    drowned &= among(end.outcome, Outcome.PEAK) & (path.stage == _FREE)
+    end = end._replace(
+        point=point,
+        value=end.value + cost,
+        sharpness=xp.sqrt(abs(end.sharpness**2 - bend)),
+        outcome=choose(drowned, Outcome.LEVEL, end.outcome),
     )
+    return _Stage(end, strength, noise)
 
 
-def _anew(state: _State, gained: Array, point: Array) -> _State:
-    """The state that starts all again from higher ground, if that was `gained`."""
-    zero, flanks = jnp.zeros((), int), Flanks.none(point)
-    fresh = state._replace(
-        stage=zero + _FREE, point=point, recorded=zero, flanks=flanks, gains=state.gains + 1
-    )
-    return choose(gained & (state.gains < _MOST_GAINS), fresh, state)
-
-
-def _after_path(problem: Problem, state: _State, on_path: Array) -> _State:
-    """At the end of a whole path that met no wall, go on to its flanks if it has any."""
-    stops, unpulled = state.stops, state.unpulled
-    whole = on_path & (state.stage == _END) & (state.recorded >= 3)
-    whole &= (state.walls.signs == 0).all() & (unpulled.reason != Reason.UNBOUNDED)
-    # On the way to a limit the gains shrink. One that grew was a leap off a point of inflection.
-    earlier, later = jnp.diff(stops.objective)
-    leapt = whole & (later > earlier) & (stops.objective[-1] > unpulled.objective + _GAIN)
-    flanks = flanks_of(problem, stops, state.pull.scale, whole & ~leapt)
-    aside = state._replace(stage=jnp.array(_LEFT), point=flanks.start(0), flanks=flanks)
-    return _anew(choose(flanks.found(), aside, state), leapt, stops.free[-1])
-
-
-def _after_flank(state: _State, ascent: Ascent, noise: Array) -> _State:
-    """Start again from a climb that gained, or else note whether it came back."""
-    flanks, peak = state.flanks, ascent.outcome == Outcome.PEAK
-    best = jnp.maximum(state.final.objective, state.unpulled.objective)
-    gained = (ascent.value > best + jnp.where(peak, -1e-9, _GAIN)) & (noise < _GAIN / 1000)
-    gained &= among(ascent.outcome, Outcome.PEAK, Outcome.LEVEL, Outcome.EXHAUSTED)
-    state = state._replace(
-        stage=state.stage + 1,
-        point=flanks.start(1),
-        iterations=state.iterations + ascent.iterations,
-        flanks=flanks._replace(enclosed=flanks.enclosed & flanks.within(ascent.point, 0.5)),
-    )
-    return _anew(state, gained, ascent.point)
-
-
-def diagnose(problem: Problem, solution: Solution, settings: Settings) -> Solution:
-    """The solution with its final reason, and a mark on each element."""
-    layout = problem.layout
-    logarithmic, size = jnp.asarray(layout.logarithmic), layout.free_size
-    sharpest, budget = solution.basis[0], settings.max_iter - solution.iterations
-
-    def pull_of(state: _State) -> _Pull:
-        least = jnp.where(logarithmic, 1, jnp.where(sharpest > 0, 1e-3 / sharpest, 0))
-        distance = jnp.maximum(jnp.abs(state.point), least)
-        home = _Pull(jnp.zeros(size), jnp.where(distance > 0, distance, 1))
-        moving = travelling(problem, state.stops, state.pull.scale)
-        hold = _Pull(state.point, jnp.where(moving, 1, 1e4) * state.pull.scale)
-        return choose(state.stage == _RETURN, home, choose(state.stage == _HOLD, hold, state.pull))
-
-    def run_stage(state: _State) -> _State:
-        ascent, own = _penalised(problem, state, pull_of(state), budget, settings.tol)
-        noise = _noise(problem, ascent.point) if layout.logarithmic.any() else jnp.zeros(())
-        on_path = _after_path(problem, advance(state, ascent, own, noise), state.stage < _LEFT)
-        return choose(state.stage < _LEFT, on_path, _after_flank(state, ascent, noise))
-
-    def advance(state: _State, ascent: Ascent, own: Array, noise: Array) -> _State:
-        stage, walls, pull = state.stage, state.walls, state.pull
-        point, outcome, strength = ascent.point, ascent.outcome, jnp.asarray(_STRENGTHS)[stage]
-        drowned = (outcome == Outcome.PEAK) & (noise * looseness(ascent.basis, logarithmic) > 0.01)
-        outcome = jnp.where(drowned & (stage == _FREE), Outcome.LEVEL, outcome)
-        ascent = ascent._replace(outcome=outcome)
-        reached = after(problem, solution._replace(iterations=state.iterations), ascent)
-        unpulled = _fallback(state, reached, noise)
-
-        ended = (stage != _FREE) & among(outcome, Outcome.PEAK, Outcome.LEVEL)
-        ended &= jnp.isfinite(ascent.decrement)  # else the basis is not the curvature's own
-        good = ended & (ascent.decrement < 0.1 * jnp.sqrt(strength))
-        good &= (state.recorded < 3) | (noise <= 0.1 * strength)
-        gaps, peak = walls.gaps(problem, point), outcome == Outcome.PEAK
-        stop = Stop(point, reached.values, ascent.basis, gaps, ascent.value, strength, peak)
-        final = choose(good | ended & (stage == _HOLD), stop, state.final)
-        good &= stage != _HOLD
-        push = lambda old, new: jnp.concatenate([old[1:], new[None]])
-        stops = choose(good, jax.tree.map(push, state.stops, stop), state.stops)
-        following = _next_stage(state, outcome, good)
-
-        # The fading pulls measure each coordinate by its standard error off the plateau.
-        spread = jnp.sqrt(jnp.sum(ascent.basis**2, 1))
-        spread = jnp.maximum(spread, jnp.nan_to_num(1 / jnp.maximum(own, sharpest), posinf=0))
-        if layout.logarithmic.any():
-            point = _off_plateaus(
-                problem, point, good & (stage == _RETURN) & logarithmic & (own < 1e-2)
-            )
-        pull = choose(stage == _RETURN, _Pull(point, jnp.where(logarithmic, 1, spread)), pull)
-
-        # What converges does so in proportion to the strength. Starting the next stage there
-        # matters on a curved ridge, where a small gradient can outweigh the pull's curvature.
-        ahead = point + (stops.free[-1] - stops.free[-2]) / 100
-        clear = good & (stage > _RETURN + 1) & (walls.gaps(problem, ahead) > 0).all()
-        point = jnp.where(clear, ahead, point)
-
-        if problem.careful:
-            cross = lambda found: found[0].with_crossed(problem, point, ascent.refused)
-            walls, new = when(outcome == Outcome.BLOCKED, cross, (walls, jnp.array(False)))
-            following = jnp.where(new, jnp.clip(stage, _RETURN, _FIRMER - 1), following)
-            away = point - 1024 * (ascent.refused - point)
-            point = jnp.where(new & (walls.gaps(problem, away) > 0).all(), away, point)
-        point = jnp.where(following == _FIRMER, stops.free[-1], point)
-        point = jnp.where(following == _HOLD, unpulled.free, point)
-        count = state.recorded + good
-        return _State(
-            following, point, pull, walls, unpulled, stops, count, final, reached.iterations,
-            state.flanks, state.gains,
-        )  # fmt: skip
-
-    walls, zero = Walls.none(problem), jnp.zeros(())
-    blank = Stop(solution.free, solution.values, solution.basis, walls.signs, zero, zero, zero > 0)
-    state = _State(
-        jnp.where(solution.reason == Reason.LEVEL, _RETURN, _FREE), solution.free,
-        _Pull(solution.free, jnp.ones(size)), walls, solution,
-        jax.tree.map(lambda x: jnp.stack([x] * 3), blank), jnp.zeros((), int), blank,
-        solution.iterations, Flanks.none(solution.free), jnp.zeros((), int),
-    )  # fmt: skip
-    return _concluded(problem, solution, lax.while_loop(lambda s: s.stage < _END, run_stage, state))
-
-
-def _concluded(problem: Problem, solution: Solution, state: _State) -> Solution:
-    """The verdict of a path that has ended, or the free climb's if the path failed."""
-    size = problem.layout.free_size
-    final, pressing = state.final, jnp.zeros(size, bool)
-    if problem.careful:
-        gaps = lambda u: state.walls.gaps(problem, u)
-        slopes = slopes_along(gaps, final.free, jnp.eye(size), problem.mode)
-        closing = state.stops.gaps[-1] < 0.3 * state.stops.gaps[-2]
-        pressing = ((slopes != 0) & closing[:, None]).any(0)
-    reason, marks = read_path(
-        problem, state.stops, state.pull.scale, pressing, state.flanks.enclosed
-    )
-
-    # The path must end as high as the free climb did, or it has slid to some other peak.
-    best, slack = state.unpulled.objective, 30 * size * state.stops.strength[-1]
-    held = (state.recorded >= 3) & (final.objective >= best - 1e-3 - slack)
-    held &= state.unpulled.reason != Reason.UNBOUNDED
-    objective = jnp.maximum(
-        final.objective, jnp.where(best < final.objective + 1e-6, best, -jnp.inf)
-    )
-    objective = jnp.where(
-        final.strength > state.stops.strength[-1], _denoised(objective, state), objective
-    )
-    read = moved(problem, solution, final.free, objective, reason, final.basis)
-    read = choose(held, read._replace(marks=marks), state.unpulled)
-    return read._replace(iterations=state.iterations)
-
-
-def _denoised(objective: Array, state: _State) -> Array:
-    """A held stage's height, kept near the supremum that the last clean stop points to.
-
-    On an exponential approach, what is left to gain is the squared Newton decrement.
-    """
-    last = take(state.stops, -1)
-    left = jnp.sum(dot(last.basis.T, last.strength * state.pull.at(last.free)[1]) ** 2)
-    return jnp.clip(objective, last.objective + 0.9 * left, last.objective + 1.1 * left)
-
-
-def _noise(problem: Problem, point: Array) -> Array:
+def _noise(problem: Problems, point: Any) -> Any:
     """The objective's noise from cancellation, seen over tiny steps in the logarithms."""
-    steps = 1e-9 * np.arange(6)[:, None] * problem.layout.logarithmic
-    values = lax.map(lambda u: problem.objective(problem.params(u)), point + steps)
-    benign = 8 * jnp.finfo(point.dtype).eps * jnp.abs(values[0])
-    return jnp.maximum(
-        jnp.nan_to_num(jnp.max(jnp.abs(jnp.diff(values, 2))) / 4 - benign, posinf=0), 0
+    xp, logarithmic = namespace(), problem.layout.logarithmic
+    if not logarithmic.any():
+        return xp.zeros_like(point[0])
+    steps = th.NOISE_STEP * np.arange(6)[:, None] * logarithmic
+    values = objectives(problem, point + per_problem(steps, point))
+    # A second difference has the errors of four values.
+    noise = abs(xp.diff(values, 2, 0)).max(0) / 4 - rounding_of(values[0])
+    return xp.maximum(xp.nan_to_num(noise, posinf=0), 0)
+
+
+def _after_stop(path: _Path, stage: _Stage, given: _Given) -> _Path:
+    """Record where a stage ended, and plan the next."""
+    xp, problem, (end, strength, noise) = namespace(), given.problem, stage
+    ended = (path.stage != _FREE) & among(end.outcome, Outcome.PEAK, Outcome.LEVEL)
+    ended &= xp.isfinite(end.decrement)  # else the basis is not the curvature's own
+    good = ended & (end.decrement < th.SETTLED * xp.sqrt(strength)) & (path.stage != _HOLD)
+    good &= (path.recorded < _STOPS) | (noise <= th.SETTLED * strength)
+    values, factor, _ = natural(problem, end.point, end.basis)
+    stop = Stop(
+        strength, end.point, values, variances(factor), among(end.outcome, Outcome.PEAK),
+        end.value, end.basis, walls.gaps(problem, path.edges, end.point),
+    )  # fmt: skip
+    new = path._replace(
+        stage=_next_stage(path, end.outcome, good),
+        fallback=_fallback(path, end, noise),
+        stops=choose(good, (*path.stops[1:], stop), path.stops),
+        recorded=path.recorded + good,
+        final=choose(good | ended & (path.stage == _HOLD), stop, path.final),
     )
 
+    # The fading penalties measure each coordinate by its standard error off the plateau.
+    logarithmic = per_problem(problem.layout.logarithmic, end.point)
+    loose = good & (path.stage == _RETURN) & logarithmic & (end.sharpness < th.PLATEAU)
+    point = _off_plateaus(problem, end.point, loose)
+    least = xp.nan_to_num(1 / xp.maximum(end.sharpness, given.sharpest), posinf=0)
+    spread = xp.where(logarithmic, 1, xp.maximum(xp.sqrt(variances(end.basis)), least))
+    new = new._replace(penalty=choose(path.stage == _RETURN, _Penalty(point, spread), path.penalty))
 
-def _off_plateaus(problem: Problem, point: Array, loose: Array) -> Array:
+    # What converges does so in proportion to the strength. Starting the next stage there
+    # matters on a curved ridge, where a small gradient can outweigh the penalty's curvature.
+    fade = th.FADING_STRENGTHS[1] / th.FADING_STRENGTHS[0]
+    ahead = point + fade * (new.stops[-1].free - new.stops[-2].free)
+    clear = good & (path.stage > _FADING) & walls.admit(problem, path.edges, ahead)
+    point = choose(clear, ahead, point)
+
+    blocked = among(end.outcome, Outcome.BLOCKED)
+    edges, met = walls.with_crossed(problem, path.edges, blocked, point, end.refused)
+    away = point - th.RETREAT * (end.refused - point)
+    following = choose(met, xp.clip(path.stage, _RETURN, _FIRMER - 1), new.stage)
+    starts = [
+        (following == _HOLD, new.fallback.free),
+        (following == _FIRMER, new.stops[-1].free),
+        (met & walls.admit(problem, edges, away), away),
+    ]
+    return new._replace(stage=following, point=first_of(starts, point), edges=edges)
+
+
+def _next_stage(path: _Path, outcome: Any, good: Any) -> Any:
+    """What follows a stage that had this outcome, and whose stop was recorded if `good`."""
+    stage, recorded = path.stage, path.recorded
+    onward = good | (stage == _FREE) & among(outcome, *range(Outcome.LEVEL, Outcome.RUNAWAY))
+    noisy = ~good & (stage < _FIRMER) & ~path.edges.any()
+    choices = [
+        (onward & (stage + 1 < _FIRMER), stage + 1),
+        (noisy & (recorded == _STOPS - 1) & ~among(outcome, Outcome.RUNAWAY), _FIRMER),
+        (noisy & (recorded >= _STOPS) | good & (stage == _FIRMER), _HOLD),
+    ]
+    return first_of(choices, _END)
+
+
+def _fallback(path: _Path, end: Iterate, noise: Any) -> _End:
+    """The answer if the path fails: the free iteration's, unless a later stage has shown more."""
+    basis = choose(among(end.outcome, Outcome.PEAK), end.basis, sharpest_as_basis(end))
+    better = end.value > path.fallback.objective + th.CLEAR * noise
+    better &= (end.outcome > int(Outcome.LEVEL)) & (path.recorded < _STOPS)
+    replace = (path.stage == _FREE) | better | among(end.outcome, Outcome.RUNAWAY)
+    kept = choose(replace, _End(end.point, end.value, end.outcome, basis), path.fallback)
+    between_kinks = among(end.outcome, Outcome.KINKED) & among(kept.reason, Reason.LEVEL)
+    return kept._replace(reason=choose(between_kinks, end.outcome, kept.reason))
+
+
+def _off_plateaus(problem: Problems, point: Any, loose: Any) -> Any:
     """Slide each loose logarithm to where the objective first responds to it."""
-    offsets = (np.arange(2, 100, 2)[:, None] * np.array([1, -1])).ravel()
+    if not problem.layout.logarithmic.any():
+        return point
+    distances = np.arange(th.PLATEAU_STEP, th.PLATEAU_WIDTH, th.PLATEAU_STEP)
+    xp, offsets = namespace(), np.append(0.0, np.outer(distances, [1, -1]))
 
-    def slide(state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def slide(state: tuple[Any, Any], problem: Problems) -> tuple[Any, Any]:
         point, left = state
-        k = jnp.argmax(left)
-        value = lambda offset: problem.objective(problem.params(point.at[k].add(offset)))
-        values = lax.map(value, np.append(0.0, offsets))
-        responds = jnp.abs(values[1:] - values[0]) > 1e-2
-        offset = jnp.asarray(offsets)[jnp.argmax(responds)]
-        offset = jnp.where(responds.any(), offset - 2 * jnp.sign(offset), 0)
-        return point.at[k].add(offset), left.at[k].set(False)
+        axis = left & (left.cumsum(0) == 1)
+        values = objectives(problem, point + per_problem(offsets[:, None], point) * axis)
+        offset = xp.asarray(offsets)[(abs(values - values[0]) > th.PLATEAU).argmax(0)]
+        return point + (offset - th.PLATEAU_STEP * xp.sign(offset)) * axis, left & ~axis
 
-    return lax.while_loop(lambda state: state[1].any(), slide, (point, loose))[0]
+    return while_loop(lambda state: state[1].any(0), slide, (point, loose), problem)[0]
+
+
+def _anew(path: _Path, gained: Any, point: Any) -> _Path:
+    """The path that starts all again from a higher point, if that was `gained`."""
+    zero, bracket = 0 * path.stage, Bracket.none(point)
+    fresh = path._replace(
+        stage=zero + _FREE, point=point, recorded=zero, bracket=bracket, gains=path.gains + 1
+    )
+    return choose(gained & (path.gains < th.MOST_GAINS), fresh, path)
+
+
+def _is_whole(path: _Path) -> Any:
+    return (path.recorded >= _STOPS) & ~among(path.fallback.reason, Reason.UNBOUNDED)
+
+
+def _after_path(problem: Problems, path: _Path, on_path: Any) -> _Path:
+    """At the end of a whole path that met no edge, go on to its bracket if it has one."""
+    whole = on_path & (path.stage == _END) & _is_whole(path) & ~path.edges.any()
+    first, second, last = (stop.objective for stop in path.stops)
+    # On the way to a limit the gains shrink. One that grew was a leap off a point of inflection.
+    leapt = whole & (last - second > second - first) & (last > path.fallback.objective + th.GAIN)
+    bracket = bracket_of(problem, path.stops, path.penalty.scale, whole & ~leapt)
+    aside = path._replace(stage=0 * path.stage + _LEFT, point=bracket.end(0), bracket=bracket)
+    return _anew(choose(bracket.found(), aside, path), leapt, path.stops[-1].free)
+
+
+def _after_bracket(path: _Path, stage: _Stage) -> _Path:
+    """Start again from an iteration that gained, or else note whether it came back."""
+    end, bracket = stage.end, path.bracket
+    best = namespace().maximum(path.final.objective, path.fallback.objective)
+    gained = improves(end, best) & (stage.noise < th.TIE)
+    gained &= among(end.outcome, Outcome.PEAK, Outcome.LEVEL, Outcome.EXHAUSTED)
+    enclosed = bracket.enclosed & bracket.within(end.point, th.CAME_BACK)
+    path = path._replace(
+        stage=path.stage + 1, point=bracket.end(1), bracket=bracket._replace(enclosed=enclosed)
+    )
+    return _anew(path, gained, end.point)
+
+
+def _conclusion(problem: Problems, path: _Path) -> tuple[_End, Any]:
+    """The end of a path, and whether it is as high as the free iteration's, as it must be."""
+    xp, final, last, best = namespace(), path.final, path.stops[-1], path.fallback.objective
+    slack = th.SLIPPED + th.PENALTY_COST * problem.layout.free_size * last.strength
+    reached = _is_whole(path) & (final.objective >= best - slack)
+    same = (final.objective < best) & (best < final.objective + th.GAIN)
+    objective = choose(same, best, final.objective)
+    # A held stage is noisy. On an exponential approach, what the last clean stop leaves to gain
+    # is the squared Newton decrement.
+    slope = vecmat(last.strength * path.penalty.at(last.free)[1], last.basis)
+    left, margin = inner(slope, slope), th.SUPREMUM_MARGIN
+    near = xp.clip(objective - last.objective, (1 - margin) * left, (1 + margin) * left)
+    objective = choose(final.strength > last.strength, last.objective + near, objective)
+    return _End(final.free, objective, path.fallback.reason, final.basis), reached

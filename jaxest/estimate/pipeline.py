@@ -1,6 +1,7 @@
 """The stages of a fit, written once for the eager and the traced driver."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jax import lax
 
 from jaxest.core.problem import Problem
 from jaxest.estimate.climb import climb, climb_lightly, relabel
+from jaxest.estimate.driver import Procedure, on_host, suits_host
 from jaxest.estimate.implicit import attach
 from jaxest.estimate.path import diagnose
 from jaxest.estimate.refine import refined
@@ -22,8 +24,9 @@ from jaxest.estimate.solution import (
     among,
 )
 from jaxest.estimate.starts import seek
-from jaxest.runtime.batch import Batch, take
+from jaxest.runtime.batch import Batch, put, take
 from jaxest.runtime.tracing import namespace, tracing
+from jaxest.solvers import thresholds as th
 
 
 @dataclasses.dataclass
@@ -57,6 +60,21 @@ class Run:
             needed, kernel, self.members, solution, self.settings, self.progress
         )
 
+    def drive(self, procedure: Procedure, start: Any, needed: Any = None) -> Solution:
+        """Run a procedure from `start`: on every item, or on those `needed`."""
+        total = len(self.members)
+        if not suits_host(self.batch, total):
+            if needed is None:
+                return self.map(procedure, start, self.settings)
+            return self.update(needed, procedure, start)
+        run = functools.partial(on_host, procedure, self._problems(), total)
+        if needed is None:
+            return run(self.members, start, self.settings, self.progress)
+        if not len(items := np.flatnonzero(needed)):
+            return start
+        changed = run(self.members[items], take(start, items), self.settings, self.progress)
+        return put(start, items, changed)
+
     @property
     def light(self) -> bool:
         """Whether to try to do without a dense Hessian."""
@@ -79,32 +97,32 @@ class Run:
             certain = not tracing() and (start.reason != Reason.UNFINISHED).all()
             if certain or self.problem.layout.free_size > DENSE_LIMIT:
                 return start
-        solution = self.map(climb, start, self.settings)
+        solution = self.drive(climb, start)
         if not (tracing() or self.relabels) and all_regular(solution):
             return solution
         if self.problem.layout.free_size == 0:
             return solution
 
         lost = (solution.reason == Reason.NO_VALUE) | (
-            (solution.reason == Reason.NO_SLOPE) & (solution.objective < -1e100)
+            (solution.reason == Reason.NO_SLOPE) & (solution.objective < -th.OVERFLOWING)
         )
         solution = self.update(lost, seek, solution)
         if self.relabels and relabelled:
             solution = self.map(relabel, solution, like)
         again = lost | (solution.reason == Reason.UNFINISHED)
         # Under a trace every stage is compiled, so there the diagnosis does this climb.
-        solution = solution if tracing() else self.update(again, climb, solution)
+        solution = solution if tracing() else self.drive(climb, solution, again)
 
         blocked = among(solution.reason, Reason.NO_SLOPE, Reason.BLOCKED)
         self.careful = self.careful or tracing() or bool(blocked.any())
         level = solution.reason == Reason.LEVEL
         needed = blocked | among(solution.reason, Reason.KINKED, Reason.STALLED)
         if tracing() or self.restarts == 1:
-            return self.update(needed | level | (again & tracing()), diagnose, solution)
+            return self.drive(diagnose, solution, needed | level | (again & tracing()))
         # A level restart will rise no further, so it needs a diagnosis only if it is the best.
         while needed.any() or level[self.winners(solution)].any():
             needed[self.winners(solution)] |= level[self.winners(solution)]
-            solution = self.update(needed, diagnose, solution)
+            solution = self.drive(diagnose, solution, needed)
             level, needed = level & ~needed, np.zeros_like(needed)
         return solution
 
@@ -119,7 +137,7 @@ class Run:
         score = xp.where(failed | xp.isnan(score), -np.inf, score)
         # Of restarts that end at the same height, one with a verdict is the better.
         judged = among(solution.reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE, Reason.RUNS_OFF)
-        score = score + 1e-6 * judged
+        score = score + th.GAIN * judged
         return np.arange(len(self.datasets)) * self.restarts + self._by_dataset(score).argmax(1)
 
     def conclude(self, solution: Solution) -> tuple[Batch[Problem], Solution, Solution | None]:

@@ -5,14 +5,14 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxest.core.problem import Problem
-from jaxest.runtime.tracing import is_double
-from jaxest.solvers.derivatives import slopes_along
-from jaxest.solvers.newton import Outcome
+from jaxest.estimate.driver import Problems
+from jaxest.estimate.evaluate import natural
+from jaxest.runtime.tracing import is_double, namespace
+from jaxest.solvers.control import choose, per_problem
+from jaxest.solvers.newton_state import Outcome
 
 MAX_ITER = 4000  # a narrow curved valley can take thousands of steps
 LIGHT_SIZE = 200  # beyond this many parameters, a fit is judged without a dense Hessian
@@ -134,23 +134,20 @@ def all_regular(solution: Solution) -> bool:
 
 
 def moved(
-    problem: Problem, old: Solution, free: Array, objective: Array, reason: Any, basis: Any = None
+    problem: Problems, old: Solution, free: Any, objective: Any, reason: Any, basis: Any = None
 ) -> Solution:
     """`old` at a new point. Bad data or a bad start outrank any other reason."""
-    layout = problem.layout
-    params = problem.params(free)
-    reason = jnp.where(among(old.reason, Reason.BAD_DATA, Reason.BAD_START), old.reason, reason)
-    factor = None
-    if basis is not None:
-        factor = slopes_along(lambda u: layout.ravel(problem.params(u)), free, basis, "forward")
-    marks = jnp.where((reason == Reason.PEAK) | layout.held, Mark.REGULAR, Mark.UNKNOWN)
+    xp, (values, factor, penalty) = namespace(), natural(problem, free, basis)
+    reason = choose(among(old.reason, Reason.BAD_DATA, Reason.BAD_START), old.reason, reason)
+    objective = choose(among(reason, Reason.BAD_DATA), np.nan, objective).astype(values.dtype)
+    regular = among(reason, Reason.PEAK) | per_problem(problem.layout.held, free)
     return old._replace(
         free=free,
-        values=jnp.where(reason == Reason.BAD_START, old.values, layout.ravel(params)),
-        basis=basis,
+        values=choose(among(reason, Reason.BAD_START), old.values, values),
+        basis=None if basis is None else basis.astype(values.dtype),
         factor=factor,
-        objective=jnp.where(reason == Reason.BAD_DATA, jnp.nan, objective),
-        loglik=jnp.where(reason == Reason.BAD_DATA, jnp.nan, objective - problem.penalty(params)),
-        reason=reason.astype(jnp.int32),
-        marks=marks.astype(jnp.int8),
+        objective=objective,
+        loglik=objective - penalty,
+        reason=reason.astype(np.int32),
+        marks=xp.where(regular, int(Mark.REGULAR), int(Mark.UNKNOWN)).astype(np.int8),
     )

@@ -1,100 +1,103 @@
-"""Read the verdict off the last stops of a path of fading penalties."""
+"""Read the verdict off a table: the last three stops of a path of fading penalties.
+
+Nothing here evaluates a model.
+"""
 
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from jaxest.core.layout import Layout
 from jaxest.core.links import link, link_slope
-from jaxest.core.problem import Problem
 from jaxest.estimate.solution import Mark, Reason
-from jaxest.solvers.derivatives import slopes_along
+from jaxest.runtime.tracing import namespace
+from jaxest.solvers import thresholds as th
+from jaxest.solvers.control import choose, first_of, per_problem
 
 
 class Stop(NamedTuple):
-    """The optimum at one strength of the penalty."""
+    """The optimum at one strength of the penalty, with each element's value and variance."""
 
-    free: Array
-    values: Array
-    basis: Array
-    gaps: Array
-    objective: Array
-    strength: Array
-    peak: Array
+    strength: Any
+    free: Any
+    values: Any
+    variance: Any
+    peak: Any = np.True_  # whether it is a regular maximum
+    objective: Any = None  # without the penalty
+    basis: Any = None
+    gaps: Any = None  # to the edges of the support
 
 
-def _persistent(positions: Array, scale: Array, strengths: Array, margin: Any = 30) -> Array:
+Stops = tuple[Stop, Stop, Stop]
+
+
+class Table(NamedTuple):
+    """`scale` is the penalty's, for each free coordinate."""
+
+    stops: Stops
+    scale: Any
+    on_edge: Any  # the elements that an active edge of the support involves
+    enclosed: Any = np.False_  # by lower ground, so that it heads for no limit, however it moves
+
+
+def _persistent(positions: list[Any], scale: Any, stops: Stops, margin: Any) -> Any:
     """A convergent coordinate's moves are in proportion to the penalty, and shrink with it.
 
     Short moves in inverse proportion to a faint one show only a tilt, and not where it leads.
     """
-    earlier, later = jnp.abs(jnp.diff(positions, axis=0))
-    tilted = (later > 20 * earlier) & (later < scale) & (strengths[-1] < 1e-5)
-    long = later > jnp.maximum(1e-3, margin * strengths[1]) * scale
-    return (later >= 0.3 * earlier) & long & ~tilted
+    earlier, later = abs(positions[1] - positions[0]), abs(positions[2] - positions[1])
+    tilted = (later > th.TILTED * earlier) & (later < scale) & (stops[2].strength < th.FAINT)
+    long = later > namespace().maximum(th.LEAST_MOVE, margin * stops[1].strength) * scale
+    return (later >= th.PERSISTENT * earlier) & long & ~tilted
 
 
-def travelling(problem: Problem, stops: Stop, scale: Array) -> Array:
-    """The free coordinates that keep moving. A logarithm's error can far exceed its `scale`."""
-    margin = np.where(problem.layout.logarithmic, 30, 3)
-    return _persistent(stops.free, scale, stops.strength, margin)
+def travelling(layout: Layout, stops: Stops, scale: Any) -> Any:
+    """The free coordinates that keep moving as the penalty fades."""
+    margin = np.where(layout.logarithmic, th.LOG_MOVE_MARGIN, th.MOVE_MARGIN)
+    return _persistent([stop.free for stop in stops], scale, stops, per_problem(margin, scale))
 
 
-def read_path(
-    problem: Problem, stops: Stop, scale: Array, pressing: Array, enclosed: Array
-) -> tuple[Array, Array]:
-    """The reason and the marks.
+def _by_parameter(layout: Layout, flags: Any, owners: np.ndarray) -> Any:
+    """For each element, whether any flag of its parameter is set."""
+    each = [flags[owners == number].any(0) for number in range(len(layout.slots))]
+    return namespace().stack(each)[layout.owners[0]]
 
-    `pressing` marks the coordinates that a closing wall involves. A path that is `enclosed` by
-    lower ground heads for no limit, however it moves.
-    """
-    layout = problem.layout
-    lower, upper = layout.bounds
-    natural = lambda u: layout.ravel(problem.params(u))
-    factors = jax.vmap(lambda u, basis: slopes_along(natural, u, basis, "forward"))(
-        stops.free[1:], stops.basis[1:]
+
+def classify(layout: Layout, table: Table) -> tuple[Any, Any]:
+    """The reason for a fit's status, and the mark of each element."""
+    xp, stops, (_, before, last) = namespace(), table.stops, table.stops
+    lower, upper, free, logarithmic = (
+        per_problem(x, table.scale) for x in (*layout.bounds, ~layout.held, layout.logarithmic)
     )
-    before, variance = jnp.sum(factors**2, -1)
-    unstable = ~(jnp.abs(variance - before) <= 0.2 * variance) & ~layout.held
-    # What runs off has a variance like 1 / strength. What follows it to a finite end has less.
-    surging = variance > before * (stops.strength[-2] / stops.strength[-1]) ** 0.6
+    bounded, (elements, coordinates) = np.isfinite(lower) | np.isfinite(upper), layout.owners
+    unstable = ~(abs(last.variance - before.variance) <= th.UNSTABLE * last.variance) & free
+    surging = last.variance > before.variance * (before.strength / last.strength) ** th.SURGING
 
-    moving = travelling(problem, stops, scale) & ~enclosed
-    elements, coordinates = layout.owners
-    spread = lambda flags: jnp.zeros(len(layout.slots), bool).at[coordinates].max(flags)[elements]
-    running, limited = spread(moving & ~layout.logarithmic), spread(moving & layout.logarithmic)
-    linked = link(stops.values, lower, upper)
-    reach = jnp.sqrt(variance * stops.strength[-1]) * link_slope(stops.values[-1], lower, upper)
-    at_limit = ~jnp.isfinite(linked[-1])  # rounding has closed the gap
-    bounded = np.isfinite(lower) | np.isfinite(upper)
-    drifting = (surging | bounded) & (running | limited)
-    drifting &= _persistent(linked, reach, stops.strength) | at_limit
-    drifting &= ~layout.held
-    up = jnp.where(at_limit, linked[-1] > 0, linked[-1] > linked[-2])
+    moving = travelling(layout, stops, table.scale) & ~table.enclosed
+    running = _by_parameter(layout, moving & ~logarithmic, coordinates)
+    limited = _by_parameter(layout, moving & logarithmic, coordinates)
+    linked = [link(stop.values, lower, upper) for stop in stops]
+    reach = xp.sqrt(last.variance * last.strength) * link_slope(last.values, lower, upper)
+    at_limit = ~xp.isfinite(linked[2])  # rounding has closed the gap
+    drifting = (surging | bounded) & (running | limited) & free
+    drifting &= _persistent(linked, reach, stops, th.LOG_MOVE_MARGIN) | at_limit
+    up = xp.where(at_limit, linked[2] > 0, linked[2] > linked[1])
     # A matrix can turn singular, or two ordered values meet, with no element at a limit.
-    explained = jnp.zeros(len(layout.slots), bool).at[elements].max(drifting)[elements]
-    on_wall = jax.jvp(natural, (stops.free[-1],), (pressing * 1.0,))[1] != 0
-    edge = (on_wall | limited & ~explained) & ~layout.held
+    unexplained = limited & ~_by_parameter(layout, drifting, elements)
 
-    follows = unstable & ~surging & limited.any()
-    marks = jnp.select(
-        [drifting & running & ~bounded, drifting, edge, follows, unstable],
-        [
-            jnp.where(up, Mark.RISES, Mark.FALLS),
-            jnp.where(up, Mark.AT_UPPER, Mark.AT_LOWER),
-            Mark.EDGE,
-            Mark.UNKNOWN,
-            Mark.FLAT,
-        ],
-        Mark.REGULAR,
-    )
-    runs_off = (running & surging).any()
-    reason = jnp.select(
-        [runs_off, limited.any() | pressing.any(), unstable.any(), stops.peak[-1]],
-        [Reason.RUNS_OFF, Reason.LIMIT, Reason.RIDGE, Reason.PEAK],
-        Reason.LEVEL,
-    )
-    marks = jnp.where((reason == Reason.LEVEL) & ~layout.held, Mark.UNKNOWN, marks)
-    return reason, marks.astype(jnp.int8)
+    reasons = [
+        ((running & surging).any(0), Reason.RUNS_OFF),
+        ((limited | table.on_edge).any(0), Reason.LIMIT),
+        (unstable.any(0), Reason.RIDGE),
+        (last.peak, Reason.PEAK),
+    ]
+    reason = first_of(reasons, Reason.LEVEL)
+    marks = [
+        ((reason == int(Reason.LEVEL)) & free, Mark.UNKNOWN),
+        (drifting & running & ~bounded, choose(up, Mark.RISES, Mark.FALLS)),
+        (drifting, choose(up, Mark.AT_UPPER, Mark.AT_LOWER)),
+        ((table.on_edge | unexplained) & free, Mark.EDGE),
+        (unstable & ~surging & limited.any(0), Mark.UNKNOWN),  # it follows another to its limit
+        (unstable, Mark.FLAT),
+    ]
+    return reason, first_of(marks, Mark.REGULAR).astype(np.int8)

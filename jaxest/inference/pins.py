@@ -194,9 +194,8 @@ class Tracks:
         each, origins = np.repeat(rows, count), np.repeat(self.origins[items], count)
         start = warm(self.fit, origins, starts[self.origins[items]].reshape(len(each), -1))
         settings = dataclasses.replace(self.settings, max_iter=_RIVAL_STEPS)
-        rival = self._batch(items[each], take(spring, each)).map(
-            climb, np.arange(len(each)), start, settings
-        )
+        batch = self._batch(items[each], take(spring, each))
+        rival = Run(batch, np.arange(len(each)), settings).drive(climb, start)
         # A collapse is no estimate, and swapped labels would describe another component.
         sound = among(rival.reason, Reason.PEAK, Reason.LEVEL) & np.isfinite(rival.objective)
         sound &= aligned(self.fit, origins, rival).reason != Reason.UNFINISHED

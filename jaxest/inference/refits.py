@@ -36,16 +36,15 @@ class Varied(Batch[Problem]):
         each: Any,
         shared: Any = None,
         progress: bool | None = False,
+        repeated: bool = False,
     ) -> Any:
-        if len(members) == 1:  # a lone item would be compiled again, without its loop
-            twice = np.zeros(2, int)
-            return take(self.map(kernel, members[twice], take(each, twice), shared), slice(1))
         return super().map(
             _changing(kernel, self.change),
             self.origins[members],
             (take(self.own, members), each),
             (self.common, shared),
             progress,
+            repeated or len(members) == 1,
         )
 
 

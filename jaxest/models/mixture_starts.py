@@ -17,7 +17,8 @@ from jaxest.runtime.batch import take
 from jaxest.solvers.control import choose
 from jaxest.solvers.derivatives import expand
 from jaxest.solvers.linalg import cholesky_pair
-from jaxest.solvers.newton import Outcome, ascend
+from jaxest.solvers.newton import maximise
+from jaxest.solvers.newton_state import Options, Outcome
 
 _MOST_ROWS = 2048
 _CLUSTER_ROWS = 512
@@ -131,9 +132,7 @@ def _maximised(model: Any, rows: Any) -> tuple[Any, Array]:
     free = layout.evaluable(values)
     mode = _mode(loglik, free)
     evaluate = lambda point, basis: expand(loglik, point, basis, mode)
-    ascent = ascend(
-        evaluate, free, jnp.asarray(layout.logarithmic), jnp.array(100), jnp.array(1e-2)
-    )
+    ascent = maximise(evaluate, free, Options(layout.logarithmic, 100, 1e-2))
     return at(ascent.point), ascent.outcome == Outcome.PEAK
 
 

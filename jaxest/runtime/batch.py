@@ -79,10 +79,12 @@ class Batch(Generic[T]):
         each: Any,
         shared: Any = None,
         progress: bool | None = False,
+        repeated: bool = False,
     ) -> Any:
         """Stack `kernel(self[m], each[i], shared)` for the i-th entry m of `members`.
 
-        Compiled code is kept per kernel, so a kernel should be a module-level function.
+        Compiled code is kept per kernel, so a kernel should be a module-level function. One that
+        is `repeated` runs briefly, and again for other members.
         """
         shown = progress is not False and len(members) > 1 and not tracing()
         label = kernel.__name__.strip("_")
@@ -104,7 +106,7 @@ class Batch(Generic[T]):
                 index += [items] * len(jax.tree.leaves(each))
                 index += [None] * len(jax.tree.leaves(shared))
                 load = group.load()  # type: ignore[attr-defined]
-                parts.append(run_items(kernel, (group, each, shared), index, load, bar))
+                parts.append(run_items(kernel, (group, each, shared), index, load, bar, repeated))
                 order.append(items)
         if len(parts) == 1:
             return parts[0]

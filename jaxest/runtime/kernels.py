@@ -1,13 +1,16 @@
 """Compile a kernel, and call it once."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxest.runtime.code import afresh, check_code, fingerprint_of
 from jaxest.runtime.mesh import on_host
@@ -25,9 +28,21 @@ _COMPILER_OPTIONS: dict[str, Any] = {
 }
 if jax.__version_info__ < (0, 11):  # these versions' newer emitters compile twice as slowly
     _COMPILER_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+_QUICK_OPTIONS = {"xla_backend_optimization_level": 0}
+_quickly = contextvars.ContextVar("quickly", default=False)
 
 _PARCEL_SIZE = 256
 _MOST_KERNELS = 128  # each holds some hundred memory maps, and Linux allows a process 65,530
+
+
+@contextlib.contextmanager
+def compiling_quickly(wanted: bool) -> Iterator[None]:
+    """Skip the optimisation of machine code, for kernels that will run only briefly."""
+    token = _quickly.set(wanted)
+    try:
+        yield
+    finally:
+        _quickly.reset(token)
 
 
 def checked(kernel: Kernel) -> Kernel:
@@ -36,7 +51,7 @@ def checked(kernel: Kernel) -> Kernel:
     @functools.wraps(kernel)
     def run(*args: Any) -> Any:
         nested = any(found.nested for found in check_code(args))
-        with afresh(nested):
+        with afresh(nested), np.errstate(over="ignore"):  # some thresholds overflow float32
             return kernel(*args)
 
     return run
@@ -48,11 +63,11 @@ def compiled(kernel: Kernel, *args: Any) -> Kernel:
     placed = lambda x: x.sharding if isinstance(x, jax.Array) and x.committed else None
     kinds = tuple((jax.typeof(x), placed(x)) for x in leaves)
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return _compile(kernel, structure, kinds, (current_settings(), device))
+    return _compile(kernel, structure, kinds, _quickly.get(), (current_settings(), device))
 
 
 @functools.lru_cache(maxsize=_MOST_KERNELS)
-def _compile(kernel: Kernel, structure: Any, kinds: tuple, _settings: Any) -> Kernel:
+def _compile(kernel: Kernel, structure: Any, kinds: tuple, quickly: bool, _settings: Any) -> Kernel:
     shapes = [
         jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
         for aval, sharding in kinds
@@ -60,13 +75,14 @@ def _compile(kernel: Kernel, structure: Any, kinds: tuple, _settings: Any) -> Ke
     flat = functools.wraps(kernel)(lambda *leaves: kernel(*structure.unflatten(leaves)))
     del flat.__wrapped__
     lowered = jax.jit(flat).lower(*shapes)
+    options = _COMPILER_OPTIONS | (_QUICK_OPTIONS if quickly else {})
     while True:
         try:
-            return lowered.compile(dict(_COMPILER_OPTIONS))
+            return lowered.compile(options)
         except jax.errors.JaxRuntimeError as error:  # the options only tune, and XLA renames them
-            if not (unknown := [name for name in _COMPILER_OPTIONS if name in str(error)]):
+            if not (unknown := [name for name in options if name in str(error)]):
                 raise
-            del _COMPILER_OPTIONS[unknown[0]]
+            del options[unknown[0]]
 
 
 @jax.tree_util.register_dataclass

@@ -14,10 +14,11 @@ from tqdm.auto import tqdm
 from jaxest.runtime.kernels import Kernel, call, checked, compiled
 from jaxest.runtime.mesh import is_spread
 from jaxest.runtime.settings import current_settings, standard, using
-from jaxest.runtime.tracing import tracing
+from jaxest.runtime.tracing import aligned_empty, tracing
 
 _MAX_CHUNK = 1024
 _CHUNK_WORK = 1 << 19  # numbers per pass over a chunk; a chunk then takes some milliseconds
+_BRIEF_WORK = 1 << 16  # a single pass over fewer is not worth a thread
 _ACCELERATOR_WORK = 1 << 26
 _ACCELERATOR_LANES = 1 << 16  # a chunk waits for its slowest lane, which gets slower with the width
 
@@ -77,12 +78,18 @@ def _looped(kernel: Kernel, structure: Any, mapped: tuple[bool, ...], lanes: int
 
 @standard()
 def run_items(
-    kernel: Kernel, args: Any, index: list[np.ndarray | None], load: Load, bar: tqdm | None
+    kernel: Kernel,
+    args: Any,
+    index: list[np.ndarray | None],
+    load: Load,
+    bar: tqdm | None,
+    repeated: bool = False,
 ) -> Any:
     """`kernel(*args)` for each item, stacked.
 
     `index` has an entry for each leaf of `args`: None if the items share the leaf, and otherwise
-    each item's position along the leaf's first axis.
+    each item's position along the leaf's first axis. A kernel that is `repeated` runs briefly, and
+    again for other numbers of items, so a lone item uses the code compiled for many.
     """
     leaves, structure = jax.tree.flatten(args)
     size = next(len(i) for i in index if i is not None)
@@ -92,7 +99,7 @@ def run_items(
         single = [x if i is None else x[i[item]] for x, i in pairs]
         return call(kernel, *jax.tree.unflatten(structure, single), lead=lead)
 
-    if size == 1:
+    if size == 1 and not repeated:
         return alone(0, (1,))
     if not tracing() and any(i is None and is_spread(x) for x, i in pairs):
         # One item already occupies every device, and all processes must keep the same order.
@@ -114,36 +121,47 @@ def run_items(
         return jax.tree.map(lambda r: r[:size], looped(len(items) // lanes, *picked))
 
     shared = [[jax.device_put(x, d) if i is None else None for x, i in pairs] for d in devices]
-    stride = min(chunk, lanes * -(-size // (lanes * 2 * threads)))
+    least = lanes * (_BRIEF_WORK // (lanes * load.work)) if repeated else 0
+    stride = min(chunk, max(lanes * -(-size // (lanes * 2 * threads)), least))
+    firsts = range(0, size, stride)
 
-    def arguments(first: int, count: int) -> list[Any]:
-        items = np.minimum(np.arange(first, first + chunk), first + max(count, 1) - 1)
+    def arguments(first: int) -> list[Any]:
+        groups = -(-min(stride, size - first) // lanes)
+        items = np.minimum(np.arange(first, first + groups * lanes), size - 1)
         turn = first // stride % len(devices)
-        picked = [h if i is None else _take(x, i[items]) for (x, i), h in zip(pairs, shared[turn])]  # noqa: B905
+        given = zip(pairs, shared[turn], strict=True)
+        picked = [held if i is None else _take(x, i[items], chunk) for (x, i), held in given]
         # The count decides the device even for a kernel that shares nothing.
-        return [jax.device_put(np.int32(-(-count // lanes)), devices[turn]), *picked]
+        return [jax.device_put(np.int32(groups), devices[turn]), *picked]
 
     # Compiling here keeps the user's code in the caller's thread, under the caller's settings.
-    programs = [compiled(looped, *arguments(k, 0)) for k in range(0, size, stride)[: len(devices)]]
+    ready = {first: arguments(first) for first in firsts[: len(devices)]}
+    programs = [compiled(looped, *given) for given in ready.values()]
+
+    def chunk_from(first: int) -> Any:
+        parts = programs[first // stride % len(devices)](
+            *ready.pop(first, None) or arguments(first)
+        )
+        return jax.tree.map(lambda x: np.asarray(x)[: min(stride, size - first)], parts)
+
+    if len(firsts) == 1:
+        return jax.tree.map(np.array, chunk_from(0))
     shapes = programs[0].out_info  # type: ignore[attr-defined]
     results = jax.tree.map(lambda r: np.empty((size, *r.shape[1:]), r.dtype), shapes)
-
     if bar is not None and bar.n == 0:
         bar.unpause()  # compiling is not long work
-
     settings = current_settings()
 
     def work(first: int) -> int:
-        count = min(stride, size - first)
         with using(settings), standard():
-            parts = programs[first // stride % len(devices)](*arguments(first, count))
+            parts = chunk_from(first)
         for whole, part in zip(*map(jax.tree.leaves, (results, parts)), strict=True):
-            whole[first : first + count] = np.asarray(part)[:count]
-        return count
+            whole[first : first + stride] = part
+        return min(stride, size - first)
 
     pool = ThreadPoolExecutor(threads)
     try:
-        for count in pool.map(work, range(0, size, stride)):
+        for count in pool.map(work, firsts):
             if bar is not None:
                 bar.update(count)
     finally:
@@ -151,11 +169,13 @@ def run_items(
     return results
 
 
-def _take(x: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`x[rows]`, as a view where the rows are consecutive."""
-    if (np.diff(rows) == 1).all():
-        return x[rows[0] : rows[-1] + 1]
-    return x[rows]
+def _take(x: Any, rows: np.ndarray, room: int) -> np.ndarray:
+    """An array of `room` rows that begins with `x[rows]`. The kernel reads no others."""
+    if rows[0] + room <= len(x) and (rows[1:] - rows[:-1] == 1).all():
+        return x[rows[0] : rows[0] + room]
+    taken = aligned_empty((room, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))
+    taken[: len(rows)] = x[rows]
+    return taken
 
 
 def progress_bar(total: int, label: str, progress: bool | None) -> tqdm:

@@ -1,4 +1,4 @@
-"""A scaled trust-region Newton ascent that certifies the peaks it finds.
+"""A scaled trust-region Newton method, as a pure step from one evaluation to the next.
 
 Derivatives are taken along a basis that the last step's curvature has whitened. At a regular
 peak the next curvature is therefore the identity. On a ridge, a plateau or the way to a limit
@@ -6,295 +6,155 @@ it never settles, whatever the units. That is the whole test, and it costs no ex
 """
 
 from collections.abc import Callable
-from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
 
-from jaxest.solvers.control import choose
+from jaxest.runtime.tracing import namespace
+from jaxest.solvers import thresholds as th
+from jaxest.solvers.certificate import is_steady, looseness, rounding_of
+from jaxest.solvers.control import choose, first_of, per_problem, while_loop
 from jaxest.solvers.derivatives import Local
-from jaxest.solvers.linalg import dot, norm, scatter
+from jaxest.solvers.linalg import frobenius, identity, matmul, matvec, norm, scatter, vecmat
+from jaxest.solvers.newton_state import Iterate, Options, Outcome, Proposal, Site, State, Trial
+from jaxest.solvers.newton_stop import outcome_of
 from jaxest.solvers.trust import gain_of, trust_step
 
-LOOSE = 400.0  # the variance of a logarithm that the objective hardly feels
-_STEADY = 0.1  # the largest relative change in curvature over a step that ends at a peak
-_QUIET = 0.03  # in standard errors; rounding noise can outweigh the gain of a shorter step
-_CUBIC_RATE = 2**-1.5  # how each step, in standard errors, compares with the last on a cubic
-_FAR = 40.0  # a logarithm this large that is still steep has no end in sight
-_UNRESOLVED = 0.1  # in standard errors; the spacing of floats is no longer negligible
+# Expands the objective at a point, along the columns of a basis. For several problems at once it
+# must be a pytree, such as a `jax.tree_util.Partial`, so that those which end can be dropped.
+Objective = Callable[[Any, Any], Local]
 
 
-class Outcome(IntEnum):
-    """Why an ascent ended."""
+@np.errstate(all="ignore")
+def maximise(objective: Objective, start: Any, options: Options) -> Iterate:
+    """Iterate from `start` until a step is shorter than the tolerance, or cannot be taken."""
 
-    RUNNING = 0
-    PEAK = 1  # no gradient, and curvature that is definite and settled
-    LEVEL = 2  # nothing left to gain, but not a regular peak
-    KINKED = 3  # the gradient jumps over the shortest step
-    STALLED = 4
-    BLOCKED = 5  # the shortest step uphill is not finite
-    RUNAWAY = 6  # still rising where floats give out
-    EXHAUSTED = 7
-    NO_VALUE = 8  # at the start
-    NO_SLOPE = 9  # at the start
+    def advance(state: State, given: tuple[Objective, Options]) -> State:
+        return step(state, given[0](state.trial, state.iterate.basis), given[1])
+
+    options = options._replace(logarithmic=per_problem(options.logarithmic, start))
+    running = lambda state: state.iterate.outcome == int(Outcome.RUNNING)
+    return while_loop(running, advance, initial(start), (objective, options)).iterate
 
 
-class Pace(NamedTuple):
-    """How readily the trust region grows."""
-
-    first_radius: Any  # as a share of the root of the objective
-    fading: Any  # the most that a coordinate's scale may fall in a step
-    growth: Any
-    log_step: Any  # a longer step in a logarithm is apt to land on a plateau
-
-
-BOLD = Pace(1.0, 1.25, 4.0, 3.0)
-CAUTIOUS = Pace(0.02, 1.0, 2.0, 0.5)
+def initial(start: Any) -> State:
+    """The state whose trial point is the start."""
+    iterate = Iterate.before(start)
+    zero, zeros, eye = iterate.value, iterate.sharpness, iterate.basis
+    site = Site(start, Local(zero, zeros, eye), eye, eye, zeros, zeros, zero)
+    no, stalled = zero > 0, iterate.outcome + int(Outcome.STALLED)
+    return State(iterate, site, start, zero, no, zeros + 1, zero, no, stalled, zero - np.inf, zero)
 
 
-class Ascent(NamedTuple):
-    """Where an ascent ended. At a peak, `basis @ basis.T` is the inverse curvature."""
+def step(old: State, local: Local, options: Options) -> State:
+    """The next state, from the objective's expansion at the trial point of the last."""
+    xp, before, first = namespace(), old.iterate, old.iterate.iterations < 0
+    tried = _site(old, local, options.tol)
+    trial = _review(old, local)
+    site = choose(trial.accepted | first, tried, old.site)
+    exposed = options.wary & (old.site.local.value < old.ceiling)
+    proposal = _propose(old, site, trial, exposed, options)
 
-    point: Array
-    value: Array
-    basis: Array
-    inverse_basis: Array
-    outcome: Array
-    iterations: Array
-    measured: Array  # where the curvature was taken, which at a peak is one tiny step back
-    refused: Array  # the last point tried and not accepted
-    sharpness: Array  # the root of each coordinate's curvature
-    sharpest: Array  # its largest value on the way
-    decrement: Array  # the last step's length in standard errors; infinite unless it was pure
-    streak: Array  # how many steps in a row were accepted at the end
-
-    @staticmethod
-    def before(start: Array) -> "Ascent":
-        """An ascent that has not begun."""
-        zeros, eye = jnp.zeros_like(start), jnp.eye(len(start), dtype=start.dtype)
-        zero, count = jnp.zeros((), start.dtype), jnp.zeros((), int)
-        return Ascent(
-            start, zero, eye, eye, count, count - 1, start, start, zeros, zeros, zero, count
-        )
-
-
-class _Site(NamedTuple):
-    """A point, and the quadratic model there along `basis`."""
-
-    point: Array
-    local: Local
-    basis: Array
-    inverse: Array
-
-    def gradient(self) -> Array:
-        return dot(self.inverse.T, self.local.gradient)
-
-    def sharpness(self) -> Array:
-        return jnp.sqrt(jnp.abs(jnp.sum(self.inverse * dot(self.local.curvature, self.inverse), 0)))
-
-    def rounding(self, tol: Array) -> Array:
-        """The least gain that is worth a step."""
-        return 8 * jnp.finfo(self.point.dtype).eps * jnp.abs(self.local.value) + tol**2 / 2
-
-
-class _State(NamedTuple):
-    ascent: Ascent
-    site: _Site
-    scale: Array
-    radius: Array
-    trial: Array
-    gain: Array  # expected of the trial
-    pure: Array
-    was_steady: Array
-    obstacle: Array
-    ceiling: Array  # a little above the last height at which a logarithm was loose
-    surplus: Array  # the recent gains, less what is negligible for the distance in the logarithms
-    last_widths: Array  # the basis's diagonal, when there was last a gain worth the name
-
-
-class _Trial(NamedTuple):
-    """What became of a trial point."""
-
-    accepted: Array
-    finite: Array
-    ratio: Array  # of the actual to the expected gain
-    drift: Array
-    steady: Array
-    quiet: Array
-
-
-def _judge(old: _State, new: Local, tol: Array) -> _Trial:
-    site, eps = old.site, jnp.finfo(old.trial.dtype).eps
-    finite = jnp.isfinite(new.value + jnp.sum(new.gradient) + jnp.sum(new.curvature))
-    drift = norm(new.curvature - jnp.eye(len(old.trial), dtype=old.trial.dtype))
-    steady = old.pure & (drift < _STEADY)
-    actual = new.value - site.local.value
-    noise = old.pure * site.rounding(tol) + eps * jnp.sum(
-        old.ascent.sharpness * jnp.abs(site.point)
+    jump = norm((tried.gradient - site.gradient) / old.scale)
+    signs = [(~trial.finite, Outcome.BLOCKED), (jump > th.QUIET, Outcome.KINKED)]
+    obstacle = first_of([(trial.accepted, old.obstacle), *signs], Outcome.STALLED)
+    # Across a narrow valley the gradient is steep, however little is gained along it.
+    travel = xp.where(options.logarithmic, abs(site.point - old.site.point), 0).max(0)
+    rise = choose(first, 0.0, xp.minimum(site.local.value - old.site.local.value, 1))
+    surplus = th.FUNNEL_MEMORY * old.surplus + rise - th.FUNNEL_GAIN * travel
+    loosest = looseness(proposal.basis, options.logarithmic)
+    loose = (loosest > th.LOOSE) & (proposal.step.gain < 1 / th.LOOSE)
+    iterate = Iterate(
+        site.point,
+        site.local.value,
+        proposal.basis,
+        proposal.inverse_basis,
+        before.outcome,
+        before.iterations + 1,
+        site.point,
+        choose(trial.accepted, before.refused, old.trial),
+        site.sharpness,
+        xp.maximum(site.sharpness, before.sharpest),
+        choose(proposal.step.pure, proposal.decrement, np.inf),
+        trial.accepted * (before.streak + 1),
     )
-    hush = jnp.maximum(_QUIET, 10 * noise)
-    quiet = steady & (old.ascent.decrement < hush) & (actual > -hush)
-    ratio = jnp.where(finite, jnp.where(quiet, 1, (actual + noise) / (old.gain + noise)), -1)
-    accepted = finite & ((old.ascent.iterations < 0) | (ratio > 1e-4))
-    return _Trial(accepted, finite, ratio, drift, steady, quiet)
+    new = State(
+        iterate, site, proposal.point, proposal.gain, proposal.step.pure, proposal.scale,
+        proposal.radius, trial.accepted & trial.steady, obstacle,
+        choose(loose, site.local.value + th.LOOSE_HEIGHT, old.ceiling), surplus,
+    )  # fmt: skip
+
+    outcome, peak = outcome_of(old, new, trial, proposal, exposed, loosest, options)
+    top = (site.point + matvec(site.basis, proposal.step.z)).astype(site.point.dtype)
+    point, value = choose(peak, (top, iterate.value + proposal.step.gain), iterate[:2])
+    return new._replace(iterate=iterate._replace(point=point, value=value, outcome=outcome))
 
 
-def _region(
-    old: _State, site: _Site, trial: _Trial, logarithmic: Array, pace: Pace, tol: Array
-) -> tuple[Array, Array]:
+def _site(old: State, local: Local, tol: Any) -> Site:
+    basis, inverse = old.iterate.basis, old.iterate.inverse_basis
+    sharpness = namespace().sqrt(abs((inverse * matmul(local.curvature, inverse)).sum(0)))
+    least_gain = rounding_of(local.value) + tol**2 / 2
+    gradient = vecmat(local.gradient, inverse)
+    return Site(old.trial, local, basis, inverse, gradient, sharpness, least_gain)
+
+
+def _review(old: State, new: Local) -> Trial:
+    """Compare the objective at the trial point with what was expected of it."""
+    xp, site, eps = namespace(), old.site, np.finfo(old.trial.dtype).eps
+    finite = xp.isfinite(new.value + new.gradient.sum(0) + new.curvature.sum((0, 1)))
+    drift = frobenius(new.curvature - identity(old.trial))
+    steady, actual = old.pure & is_steady(drift), new.value - site.local.value
+    noise = old.pure * site.least_gain + eps * (site.sharpness * abs(site.point)).sum(0)
+    unseen = xp.maximum(th.QUIET, th.CLEAR * noise)
+    quiet = steady & (old.iterate.decrement < unseen) & (actual > -unseen)
+    ratio = first_of([(~finite, -1.0), (quiet, 1.0)], (actual + noise) / (old.gain + noise))
+    accepted = finite & ((old.iterate.iterations < 0) | (ratio > th.ACCEPTED))
+    return Trial(accepted, finite, ratio, drift, steady, quiet)
+
+
+def _region(old: State, site: Site, trial: Trial, options: Options) -> tuple[Any, Any]:
     """Each coordinate's scale, and the radius in standard errors: roots of the objective."""
-    first, height = old.ascent.iterations < 0, jnp.sqrt(1 + jnp.abs(site.local.value))
-    scale = jnp.maximum(site.sharpness(), jnp.abs(site.gradient()) / height)
-    remembered = old.scale / jnp.where(trial.accepted, pace.fading, 1)
-    scale = jnp.maximum(scale, jnp.where(first, 0, remembered))
-    scale = jnp.where(logarithmic, jnp.maximum(scale, 0.1), scale)
-    scale = jnp.where(scale > 0, scale, 1 / jnp.maximum(jnp.abs(site.point), 1))
+    xp, pace, first = namespace(), options.pace, old.iterate.iterations < 0
+    size = xp.sqrt(1 + abs(site.local.value))
+    scale = xp.maximum(site.sharpness, abs(site.gradient) / size)
+    remembered = first_of([(first, 0.0), (trial.accepted, old.scale / pace.fading)], old.scale)
+    scale = xp.maximum(xp.maximum(scale, remembered), th.LEAST_LOG_SCALE * options.logarithmic)
+    scale = xp.where(scale > 0, scale, 1 / xp.maximum(abs(site.point), 1))
+
     length = norm(scale * (old.trial - old.site.point))
-    growth = jnp.where(jnp.abs(trial.ratio - 1) < 0.05, pace.growth, 2.0 * (trial.ratio > 0.75))
-    earned = jnp.where(old.gain > 10 * old.site.rounding(tol), growth * length, 0)
-    radius = jnp.minimum(jnp.maximum(old.radius, earned), 10 * (height + length))
-    radius = jnp.where(trial.ratio > 0.25, radius, length / 3)
-    return scale, jnp.where(first, pace.first_radius * height, radius)
+    exact, good = abs(trial.ratio - 1) < th.EXACT, trial.ratio > th.GOOD
+    growth = first_of([(exact, pace.growth), (good, th.GROWTH)], 0.0)
+    earned = choose(old.gain > th.CLEAR * old.site.least_gain, growth * length, 0.0)
+    grown = xp.minimum(xp.maximum(old.radius, earned), th.WIDEST * (size + length))
+    radii = [(first, pace.first_radius * size), (trial.ratio > th.POOR, grown)]
+    return scale, first_of(radii, length / th.SHRINKAGE)
 
 
-def looseness(basis: Array, logarithmic: Array) -> Array:
-    """The largest variance of a logarithm."""
-    return jnp.max(jnp.where(logarithmic, jnp.sum(basis**2, 1), 0))
+def _propose(old: State, site: Site, trial: Trial, exposed: Any, options: Options) -> Proposal:
+    xp, before, logarithmic = namespace(), old.iterate, options.logarithmic
+    scale, radius = _region(old, site, trial, options)
+    crowd = xp.sqrt(xp.maximum(logarithmic.sum(0) / th.FEW_LOGARITHMS, 1))
+    log_step = crowd * xp.minimum(options.pace.log_step, choose(exposed, th.WARY_LOG_STEP, np.inf))
+    reach = xp.minimum(radius / scale, xp.where(logarithmic, log_step, np.inf))
+    shape = site.basis / reach[:, None]
+    best = trust_step(site.local, shape, site.inverse * reach, site.least_gain / 2)
+    decrement = norm(matvec(best.root, best.z))
 
-
-def ascend(
-    evaluate: Callable[[Array, Array], Local],
-    start: Array,
-    logarithmic: Array,
-    max_iter: Array,
-    tol: Array,
-    pace: Pace = BOLD,
-    wary: Array | bool = False,
-) -> Ascent:
-    """Climb from `start` until a step is shorter than `tol` standard errors.
-
-    `evaluate(point, basis)` expands the objective. `logarithmic` marks the coordinates that
-    have an absolute scale, as a logarithm does; the others are scaled by their curvature.
-    A `wary` ascent expects rounding noise where a logarithm is loose, as on the way to a limit.
-    There it ends level at the first surprise, before it can climb on the noise.
-    """
-    eps, dither = jnp.finfo(start.dtype).eps, tol / 30
-    crowd = jnp.sqrt(jnp.maximum(jnp.sum(logarithmic) / 4, 1))
-
-    def iterate(old: _State) -> _State:
-        before, first = old.ascent, old.ascent.iterations < 0
-        tried = _Site(
-            old.trial, evaluate(old.trial, before.basis), before.basis, before.inverse_basis
-        )
-        trial = _judge(old, tried.local, tol)
-        site = choose(trial.accepted | first, tried, old.site)
-        point, local, basis, inverse = site
-        gradient, sharpness, rounding = site.gradient(), site.sharpness(), site.rounding(tol)
-        jump = norm((tried.gradient() - gradient) / old.scale)
-        obstacle = jnp.where(jump > _QUIET, Outcome.KINKED, Outcome.STALLED)
-        obstacle = jnp.where(trial.finite, obstacle, Outcome.BLOCKED)
-        obstacle = jnp.where(trial.accepted, old.obstacle, obstacle).astype(int)
-
-        scale, radius = _region(old, site, trial, logarithmic, pace, tol)
-        exposed = wary & (old.site.local.value < old.ceiling)
-        log_step = crowd * jnp.minimum(pace.log_step, jnp.where(exposed, 1.2, jnp.inf))
-        reach = jnp.minimum(radius / scale, jnp.where(logarithmic, log_step, jnp.inf))[:, None]
-        step = trust_step(local, basis / reach, inverse * reach.T, rounding / 2)
-        next_basis, next_inverse = dot(basis, step.inverse_root), dot(step.root, inverse)
-        decrement = norm(dot(step.root, step.z))
-        # A tiny push in every direction makes the next curvature speak for all of them.
-        push = dither * dot(step.inverse_root, scatter(len(start), before.iterations))
-        push = push / jnp.maximum(norm(dot(basis / reach, push)), 1)
-        # A point of inflection draws Newton's method in at a telltale rate. Step over it.
-        vault = jnp.abs(decrement / before.decrement - _CUBIC_RATE) < 0.03
-        vault &= step.pure & trial.accepted & ~trial.steady & (decrement < 1e-2)
-        z = jnp.where(vault, 3, 1) * step.z + jnp.where(step.pure, push, 0)
-        next_trial = point + dot(basis, z)
-
-        spacing = dot(jnp.abs(next_inverse), jnp.abs(point))
-        resolution = eps * norm(jnp.where(step.pure, spacing, sharpness * point))
-        long_enough = before.decrement > 10 * dither
-        yet_to_drift = decrement * trial.drift / jnp.maximum(before.decrement, dither)
-        # A step that leaves most of its slope behind shows a wrong curvature, and not noise.
-        short = dot(gradient, point - old.site.point) > before.decrement**2 / 2
-        close = (decrement <= jnp.maximum(tol / 10, resolution)) | ~short & (
-            ((yet_to_drift <= tol / 3) & (decrement**2 <= tol))
-            | (trial.quiet & long_enough & (decrement > before.decrement / 2))  # only noise is left
-        )
-        steady = trial.accepted & trial.steady
-        peak = step.pure & close & steady & (long_enough | old.was_steady)
-        # Far out on a plateau, the slope rounds to zero while the curvature rounds to a constant.
-        widths = next_basis.diagonal()
-        last_widths = jnp.where(first | (step.gain > _QUIET**2 / 2), widths, old.last_widths)
-        melted = (widths > 12 * last_widths) & (widths * before.sharpest > eps**-0.22)
-        tiny = jnp.maximum(decrement, before.decrement) <= jnp.maximum(tol, resolution)
-        cramped = (step.gain <= rounding) | (next_trial == point).all()
-        spent = jnp.where(step.pure, old.pure & ~trial.steady & tiny, cramped)
-
-        slope = norm(gradient / scale)
-        stuck = ~step.pure & (slope > 1e3 * tol) & (radius < _QUIET)
-        outward = logarithmic & (gradient * jnp.sign(point) > 0.1)
-        far = jnp.max(jnp.where(outward, jnp.abs(point), 0))
-        huge = (far > _FAR) | (jnp.max(sharpness) > 1e30) | (local.value > 1e30)
-        # Many rows resolve a location far finer than their own spread. A log scale's error tells
-        # how many there are, and only a spread of a few floats is a collapse.
-        loosest = looseness(next_basis, logarithmic)
-        blocked = (obstacle == Outcome.BLOCKED) & ~step.pure
-        leeway = jnp.where(spent | blocked | (loosest == 0), 1, jnp.maximum(lax.rsqrt(loosest), 1))
-        # Across a narrow valley the gradient is steep, however little is gained along it.
-        travel = jnp.max(jnp.where(logarithmic, jnp.abs(point - old.site.point), 0))
-        rise = jnp.where(first, 0, jnp.minimum(local.value - old.site.local.value, 1))
-        surplus = 0.9 * old.surplus + rise - 0.03 * travel
-        funnel = (far > 5 * _FAR) & ~first | (far > _FAR) & (before.iterations > 200)
-        runaway = (
-            ((resolution > _UNRESOLVED * leeway) & (peak | spent | (slope < 30)))
-            | (spent & stuck & (obstacle == Outcome.BLOCKED) & huge)
-            | ((local.value > 1e100) & ~first)
-            | ((jnp.max(sharpness) > 1e100) & (local.value > 0))
-            | (funnel & (surplus >= 0))
-        )
-        adrift = exposed & trial.finite & (jnp.abs(trial.ratio - 1.25) > 1)
-        loose = (loosest > LOOSE) & (step.gain < 1 / LOOSE)
-        ceiling = jnp.where(loose, local.value + 4 / LOOSE, old.ceiling)
-        iterations = before.iterations + 1
-        exhausted = (iterations >= max_iter) | (far > 5 * _FAR) & ~first
-        outcome = jnp.where(exhausted, Outcome.EXHAUSTED, Outcome.RUNNING)
-        for applies, ending in (  # the last that applies wins
-            (spent, jnp.where(stuck, obstacle, Outcome.LEVEL)),
-            (adrift, Outcome.LEVEL),
-            (peak, jnp.where(wary & melted.any(), Outcome.LEVEL, Outcome.PEAK)),
-            (runaway, Outcome.RUNAWAY),
-            (first & ~trial.finite, Outcome.NO_SLOPE),
-            (first & ~jnp.isfinite(local.value), Outcome.NO_VALUE),
-        ):
-            outcome = jnp.where(applies, ending, outcome)
-        ascent = Ascent(
-            jnp.where(peak, point + dot(basis, step.z), point),
-            jnp.where(peak, local.value + step.gain, local.value),
-            next_basis,
-            next_inverse,
-            outcome.astype(int),
-            iterations,
-            point,
-            jnp.where(trial.accepted, before.refused, old.trial),
-            sharpness,
-            jnp.maximum(sharpness, before.sharpest),
-            jnp.where(step.pure, decrement, jnp.inf),
-            jnp.where(trial.accepted, before.streak + 1, 0),
-        )
-        gain = jnp.where(vault, step.gain, gain_of(local, z))
-        return _State(
-            ascent, site, scale, radius, next_trial, gain, step.pure, steady, obstacle, ceiling,
-            surplus, last_widths,
-        )  # fmt: skip
-
-    ascent, no = Ascent.before(start), jnp.zeros((), bool)
-    zero, eye = ascent.value, ascent.basis
-    site = _Site(start, Local(zero, ascent.sharpness, eye), eye, eye)
-    obstacle = ascent.outcome + Outcome.STALLED
-    scale = jnp.ones_like(start)
-    state = _State(
-        ascent, site, scale, zero, start, zero, no, no, obstacle, zero - jnp.inf, zero, scale
+    # A tiny push in every direction makes the next curvature speak for all of them.
+    push = th.DITHER * options.tol * scatter(len(scale), before.iterations)
+    push = matvec(best.inverse_root, push)
+    push = push / xp.maximum(norm(matvec(shape, push)), 1)
+    # A point of inflection draws Newton's method in at a telltale rate. Step over it.
+    cubic = abs(decrement / before.decrement - th.CUBIC_RATE) < th.CUBIC_MATCH
+    cubic &= best.pure & trial.accepted & ~trial.steady & (decrement < th.CUBIC_STEP)
+    z = choose(cubic, th.CUBIC_LEAP, 1.0) * best.z + choose(best.pure, push, 0.0)
+    return Proposal(
+        (site.point + matvec(site.basis, z)).astype(site.point.dtype),
+        choose(cubic, best.gain, gain_of(site.local, z)),
+        best,
+        matmul(site.basis, best.inverse_root),
+        matmul(best.root, site.inverse),
+        decrement,
+        scale,
+        radius,
     )
-    return lax.while_loop(lambda s: s.ascent.outcome == Outcome.RUNNING, iterate, state).ascent

@@ -1,93 +1,99 @@
 """The trust-region step: the best point of a quadratic model inside an ellipsoid."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
-
-from jaxest.solvers.control import choose
+from jaxest.runtime.tracing import namespace, tracing
+from jaxest.solvers import thresholds as th
+from jaxest.solvers.control import choose, per_problem, while_loop
 from jaxest.solvers.derivatives import Local
-from jaxest.solvers.linalg import cholesky_pair, dot, norm, scatter
-
-_MAX_FACTORISATIONS = 30
+from jaxest.solvers.linalg import (
+    cholesky_pair,
+    frobenius,
+    identity,
+    inner,
+    matmul,
+    matvec,
+    norm,
+    scatter,
+    vecmat,
+)
 
 
 class Step(NamedTuple):
     """A move `z`, and the factors `root.T @ root` of the shifted curvature that gave it."""
 
-    z: Array
-    gain: Array
-    pure: Array  # an unshifted Newton step of full length
-    root: Array
-    inverse_root: Array
+    z: Any
+    gain: Any
+    pure: Any  # an unshifted Newton step of full length
+    root: Any
+    inverse_root: Any
 
 
 class _Search(NamedTuple):
-    tries: Array
-    shift: Array
-    low: Array
-    high: Array
-    weakest: Array
+    tries: Any
+    shift: Any
+    low: Any
+    high: Any
+    weakest: Any  # the direction of least curvature, as far as it is known
     best: Step
 
 
-def gain_of(local: Local, z: Array) -> Array:
+def gain_of(local: Local, z: Any) -> Any:
     """What the quadratic model expects from the move `z`."""
-    return dot(local.gradient - dot(local.curvature, z) / 2, z)
+    return inner(local.gradient - matvec(local.curvature, z) / 2, z)
 
 
-def trust_step(local: Local, shape: Array, inverse_shape: Array, negligible: Array) -> Step:
-    """Maximise the model over `norm(shape @ z) <= 1`, to a tenth of the possible gain.
+def trust_step(local: Local, shape: Any, inverse_shape: Any, negligible: Any) -> Step:
+    """Maximise the model over `norm(shape @ z) <= 1`, to a tenth of the possible gain."""
+    xp, gradient = namespace(), local.gradient
+    root, inverse = cholesky_pair(local.curvature)
+    z = matvec(inverse, vecmat(gradient, inverse))
+    pure = xp.isfinite(inverse).all((0, 1)) & (norm(matvec(shape, z)) <= 1)
+    newton = Step(z, gain_of(local, z), pure, root, inverse)
+    if not tracing() and pure.all():
+        return newton
+    whitened = matmul(inverse_shape.swapaxes(0, 1), matmul(local.curvature, inverse_shape))
+    high = norm(vecmat(gradient, inverse_shape)) + 2 * frobenius(whitened) + negligible
+    zero, eye = xp.zeros_like(high), identity(gradient)
+    best = choose(pure, newton, Step(xp.zeros_like(z), zero, pure, eye, eye))
+    weakest = matvec(inverse_shape, per_problem(scatter(len(z), 0), z))
+    search = _Search(pure * th.MOST_FACTORISATIONS, zero, zero, high, weakest, best)
+    given = local, shape, matmul(shape.swapaxes(0, 1), shape), negligible
+    return while_loop(lambda s: s.tries < th.MOST_FACTORISATIONS, _refine, search, given).best
 
-    This is Moré and Sorensen's search for the shift that puts the step on the ellipsoid. Each
-    shift also bounds the gain from above, which tells when to stop. Inverse iteration finds the
-    direction of least curvature, so a saddle with no gradient is left too.
+
+def _refine(search: _Search, given: tuple[Local, Any, Any, Any]) -> _Search:
+    """A step of Moré and Sorensen's search for the shift that puts the step on the ellipsoid.
+
+    Each shift also bounds the gain from above, which tells when to stop. Inverse iteration finds
+    the direction of least curvature, so a saddle with no gradient is left too.
     """
-    _, gradient, curvature = local
-    size = len(gradient)
-    metric = dot(shape.T, shape)
+    xp, (tries, shift, low, high, weakest, best) = namespace(), search
+    local, shape, metric, negligible = given
+    root, inverse = cholesky_pair(local.curvature + shift * metric)
+    definite = xp.isfinite(inverse).all((0, 1))
+    solve = lambda vector: matvec(inverse, vecmat(vector, inverse))
+    z = solve(local.gradient)
+    length, measured = norm(matvec(shape, z)), matvec(metric, z)
+    inside = definite & (length <= 1)
 
-    def refine(search: _Search) -> _Search:
-        tries, shift, low, high, weakest, best = search
-        root, inverse = cholesky_pair(curvature + shift * metric)
-        definite = jnp.isfinite(inverse).all()
-        z = dot(inverse, dot(inverse.T, gradient))
-        length = norm(dot(shape, z))
-        inside = length <= 1
-        pure = definite & inside & (tries == 0)
+    turned = solve(matvec(metric, weakest))
+    turned = turned / norm(matvec(shape, turned))
+    weakest = choose(xp.isfinite(turned).all(0), turned, weakest)
+    along = inner(measured, weakest)
+    room = xp.sqrt(along**2 + xp.maximum(1 - length**2, 0)) - abs(along)
+    plain = z / xp.maximum(length, 1)
+    bent = plain + choose(along < 0, -room, room) * weakest
+    plain_gain, bent_gain = gain_of(local, plain), gain_of(local, bent)
+    bend = bent_gain > th.WORTH_BENDING * plain_gain + negligible
+    move, gain = choose(bend, (bent, bent_gain), (plain, plain_gain))
+    best = choose(definite & (gain >= best.gain), Step(move, gain, best.pure, root, inverse), best)
 
-        turned = dot(inverse, dot(inverse.T, dot(metric, weakest)))
-        turned = turned / norm(dot(shape, turned))
-        weakest = jnp.where(jnp.isfinite(turned).all(), turned, weakest)
-        along = dot(dot(metric, z), weakest)
-        room = jnp.sqrt(along**2 + jnp.maximum(1 - length**2, 0)) - jnp.abs(along)
-        plain = z / jnp.maximum(length, 1)
-        bent = plain + jnp.where(along < 0, -room, room) * weakest
-        plain_gain, bent_gain = gain_of(local, plain), gain_of(local, bent)
-        bend = ~pure & (bent_gain > 1.1 * plain_gain + negligible)
-        gain = jnp.where(bend, bent_gain, plain_gain)
-        step = Step(jnp.where(bend, bent, plain), gain, pure, root, inverse)
-        best = choose(pure | (definite & (gain >= best.gain)), step, best)
-
-        bound = (dot(gradient, z) + shift) / 2
-        done = pure | (definite & (best.gain + negligible >= 0.9 * bound))
-        high = jnp.where(definite & inside, shift, high)
-        low = jnp.where(definite & inside, low, shift)
-        low = jnp.maximum(low, -dot(dot(curvature, weakest), weakest))
-        secant = shift + (length / norm(dot(inverse.T, dot(metric, z)))) ** 2 * (length - 1)
-        middle = jnp.maximum(jnp.sqrt(low) * jnp.sqrt(high), 1e-4 * high)
-        shift = jnp.where((low < secant) & (secant < high), secant, middle)
-        tries = jnp.where(done, _MAX_FACTORISATIONS, tries + 1)
-        return _Search(tries, shift, low, high, weakest, best)
-
-    zero = jnp.zeros((), gradient.dtype)
-    high = (
-        norm(dot(inverse_shape.T, gradient))
-        + 2 * norm(dot(inverse_shape.T, dot(curvature, inverse_shape)))
-        + negligible
-    )
-    eye = jnp.eye(size, dtype=gradient.dtype)
-    stay = Step(jnp.zeros_like(gradient), zero, jnp.zeros((), bool), eye, eye)
-    weakest = dot(inverse_shape, scatter(size, 0))
-    search = _Search(jnp.zeros((), int), zero, zero, high, weakest, stay)
-    return lax.while_loop(lambda s: s.tries < _MAX_FACTORISATIONS, refine, search).best
+    bound = (inner(local.gradient, z) + shift) / 2
+    done = definite & (best.gain + negligible >= th.ENOUGH_GAIN * bound)
+    low, high = choose(inside, (low, shift), (shift, high))
+    low = xp.maximum(low, -inner(matvec(local.curvature, weakest), weakest))
+    secant = shift + (length / norm(vecmat(measured, inverse))) ** 2 * (length - 1)
+    middle = xp.maximum(xp.sqrt(low) * xp.sqrt(high), th.LEAST_SHIFT * high)
+    shift = choose((low < secant) & (secant < high), secant, middle)
+    return _Search(choose(done, th.MOST_FACTORISATIONS, tries + 1), shift, low, high, weakest, best)

@@ -1,0 +1,68 @@
+"""The kernels through which the optimiser and the diagnosis see a model."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from jaxest.core.problem import Problem, Stride
+from jaxest.estimate.driver import Hosted, Problems
+from jaxest.solvers.derivatives import Local, slopes_along
+
+_POINTS = 8  # the host asks for values at this many points at a time, so that one kernel serves
+
+
+def expansion(problem: Problems, sampled: Any, point: Any, basis: Any) -> Local:
+    """The objective's quadratic model. Unless `sampled` is None, from every so many blocks."""
+    alone = isinstance(problem, Hosted) and problem.members is None
+    if not alone or (parts := problem.batch.groups[0].parts) == 1:  # type: ignore[union-attr]
+        stride = None if sampled is None else Stride(0 * sampled, sampled)
+        return problem.run(_expand, (point, basis, stride))
+    # A long pass goes in parts, which use every core and let Ctrl-C in between them.
+    sampled = 1 if sampled is None else sampled
+    parts = -(-parts // sampled)
+    strides = Stride(np.arange(parts) * sampled, np.full(parts, parts * sampled))
+    members, batch = np.zeros(parts, int), problem.batch  # type: ignore[union-attr]
+    estimates = batch.map(_expand_part, members, strides, (point, basis), repeated=True)
+    return jax.tree.map(lambda x: x.mean(0), estimates)
+
+
+def _expand(problem: Problem, each: tuple[Array, Array, Stride | None], _: None) -> Local:
+    point, basis, stride = each
+    return problem.expand(point, basis, stride=stride)
+
+
+def _expand_part(problem: Problem, stride: Stride, shared: tuple[Array, Array]) -> Local:
+    return problem.expand(*shared, stride=stride)
+
+
+def objectives(problem: Problems, points: Any) -> Any:
+    """The objective at each of a stack of points."""
+    if isinstance(problem, Problem):
+        return _objectives(problem, points, None)
+    padded = np.resize(points, (-(-len(points) // _POINTS), _POINTS, *points.shape[1:]))
+    return np.concatenate([problem.run(_objectives, some) for some in padded])[: len(points)]
+
+
+def _objectives(problem: Problem, points: Array, _: None) -> Array:
+    return lax.map(lambda free: problem.objective(problem.params(free)), points)
+
+
+class Natural(NamedTuple):
+    """The parameters at a point, their derivatives along a basis, and the penalty there."""
+
+    values: Any
+    factor: Any
+    penalty: Any
+
+
+def natural(problem: Problems, free: Any, basis: Any) -> Natural:
+    """A point in the model's own parameters. Without a basis there is no factor."""
+    return problem.run(_natural, (free, basis))
+
+
+def _natural(problem: Problem, each: tuple[Array, Array | None], _: None) -> Natural:
+    (free, basis), values = each, lambda u: problem.layout.ravel(problem.params(u))
+    factor = None if basis is None else slopes_along(values, free, basis, "forward")
+    return Natural(values(free), factor, problem.penalty(problem.params(free)))

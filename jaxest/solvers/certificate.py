@@ -1,0 +1,51 @@
+"""What makes a point a regular maximum.
+
+Its curvature must hold over a Newton step, in axes that make it the identity. Where that curvature
+is so weak that rounding could have made it, the objective's own values must bear it out.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from jaxest.runtime.tracing import namespace
+from jaxest.solvers import thresholds as th
+from jaxest.solvers.linalg import matvec, norm, vecmat
+
+
+def is_steady(drift: Any) -> Any:
+    """Whether whitened curvature that is `drift` from the identity has held."""
+    return drift < th.STEADY
+
+
+def rounding_of(value: Any) -> Any:
+    """The least change in an objective that is not just rounding."""
+    return th.ROUNDING * np.finfo(value.dtype).eps * abs(value)
+
+
+def variances(basis: Any) -> Any:
+    """Each coordinate's variance, if the columns of `basis` are standard errors."""
+    return (basis * basis).sum(1)
+
+
+def looseness(basis: Any, logarithmic: Any) -> Any:
+    """The largest variance of a logarithm."""
+    return namespace().where(logarithmic, variances(basis), 0).max(0)
+
+
+def has_collapsed(basis: Any, sharpest: Any, eps: float) -> Any:
+    """Whether some coordinate's curvature is a tiny share of the most that it had on the way."""
+    return (variances(basis) * sharpest**2).max(0) > eps ** (2 * th.COLLAPSE)
+
+
+def probe(value: Any, basis: Any, sharpest: Any) -> tuple[Any, Any]:
+    """A short move that most changes the coordinate that has collapsed most, and its least cost."""
+    xp, lost = namespace(), variances(basis) * sharpest**2
+    direction = vecmat((lost == lost.max(0)) * sharpest, basis)
+    length = xp.maximum(th.PROBE, xp.sqrt(th.CLEAR * rounding_of(value) / th.PROBE_FALL))
+    return length * matvec(basis, direction / norm(direction)), th.PROBE_FALL * length**2 / 2
+
+
+def falls(value: Any, beside: Any, cost: Any) -> Any:
+    """Whether the values `beside` a peak are finite, and lower than it by `cost`."""
+    return ((beside < value - cost) & (beside > -np.inf)).all(0)

@@ -1,0 +1,89 @@
+"""Every number on which the solver's steps and the verdict depend, with its reason.
+
+Lengths are in standard errors, gains in units of log-likelihood, and logarithms are the free
+coordinates of constrained parameters. So no threshold depends on the units of the data.
+"""
+
+# The certificate of a maximum
+STEADY = 0.1  # the most that whitened curvature may change over the last step
+NEAR = 1e-4  # a given point this close to a maximum is at it
+DITHER = 1 / 30  # of the tolerance: a push that makes the curvature speak for every direction
+COLLAPSE = -0.22  # eps to this power: curvature that fell by its square may be only rounding
+PROBE = 0.01  # how far to each side the objective itself must then be seen to fall
+PROBE_FALL = 0.25  # the share of the quadratic's fall that must be seen
+LOOSE = 400.0  # the variance of a logarithm that the objective hardly feels
+DROWNED = 0.01  # noise times such a variance: beyond this, the noise alone could make the peak
+
+# Rounding
+ROUNDING = 8  # in spacings of the objective; sums of many rows are no more exact
+QUIET = 0.03  # rounding noise can outweigh the gain of a shorter step
+CLEAR = 10  # how many times a noise or a push something must be, to stand clear of it
+NOISE_STEP = 1e-9  # in logarithms; so short that second differences show nothing but noise
+
+# The trust region
+ACCEPTED = 1e-4  # a step is kept if it gains this share of what was expected
+POOR, GOOD = 0.25, 0.75  # below the first the region shrinks, and above the second it grows
+EXACT = 0.05  # within this of the expected gain, it grows at the pace's own rate
+SHRINKAGE, GROWTH = 3.0, 2.0
+WIDEST = 10.0  # times the root of the objective, which no useful step much exceeds
+LEAST_LOG_SCALE = 0.1  # so that a logarithm on a plateau still has a finite reach
+FEW_LOGARITHMS = 4  # more than these share a longer reach, as the step is measured in all at once
+WARY_LOG_STEP = 1.2  # towards a limit, short enough to meet rounding noise before it dominates
+CUBIC_RATE, CUBIC_MATCH = 2**-1.5, 0.03  # how steps shrink towards a point of inflection
+CUBIC_STEP, CUBIC_LEAP = 1e-2, 3.0  # once they are this short, so many of them pass it
+
+# The trust-region subproblem
+MOST_FACTORISATIONS = 30
+ENOUGH_GAIN = 0.9  # of the most that the region allows
+WORTH_BENDING = 1.1  # the gain that justifies a turn along the direction of least curvature
+LEAST_SHIFT = 1e-4  # of its upper bound, so that bisection leaves zero
+
+# Stopping short of a maximum
+STEEP = 1e3  # tolerances of slope, at which a region that has closed means an obstacle
+SURPRISE = (0.25, 2.25)  # towards a limit, a step gains between these shares of what was expected
+LOOSE_HEIGHT = 4 / LOOSE  # within this of a loose point, the iterate is still on its plateau
+
+# An unbounded objective
+UNRESOLVED = 0.1  # the spacing of floats is no longer negligible
+GENTLE = 30.0  # a slope below this, at that spacing, is at the top of a spike and not on its side
+OUTWARD = 0.1  # the slope in a logarithm that counts as a push towards its limit
+FAR, FARTHEST = 40.0, 200.0  # logarithms beyond any real scale, and near the range of floats
+FUNNEL_STEPS = 200  # so many steps beyond FAR are as good as reaching FARTHEST
+FUNNEL_GAIN = 0.03  # for each unit of a logarithm; a limit is approached with less
+FUNNEL_MEMORY = 0.9  # how past gains fade at each step
+HUGE, OVERFLOWING = 1e30, 1e100  # values whose squares, or cubes, leave the range of floats
+
+# Attempts from one start
+PILOT_STRIDE, PILOT_BLOCKS = 16, 4  # a fit to every 16th block, if that leaves four, is a start
+PILOT_STEPS, PILOT_TOLERANCE = 30, 1e-2
+SMOOTH_STREAK, SMOOTH_STEPS = 20, 60  # a plateau reached so smoothly and soon skipped no maximum
+NUDGE = 0.1  # relative; moves a coordinate that never had any curvature
+GAIN, TIE = 1e-6, 1e-9  # a rival end must gain the first; a maximum may even lose the second
+MOST_GAINS = 2  # how often a diagnosis starts again from a higher point
+
+# Continuation: the strengths of the penalty
+RETURN_STRENGTH = 3e-2  # firm enough to draw a point back from any plateau
+FADING_STRENGTHS = (1e-2, 1e-4, 1e-6, 1e-8)
+FIRMER_STRENGTH = 1e-3  # for a third stop, where noise drowns 1e-6
+HOLD_STRENGTH, HOLD_SLACK = 1e-2, 1e4  # holds what travels, and leaves the rest this much freer
+STAGE_STEPS, BRACKET_STEPS = 400, 100
+STAGE_TOLERANCE = 1e-5  # times the root of the strength, so errors stay below the path's moves
+SETTLED = 0.1  # a stop counts if its last step, and the noise, are this share of the penalty's own
+LEAST_DISTANCE = 1e-3  # the return's scale for a coordinate that is at zero already
+PLATEAU = 1e-2  # a root of curvature, or a change, that is no response from a logarithm
+PLATEAU_STEP, PLATEAU_WIDTH = 2, 100  # in logarithms: the search for a plateau's edge
+RETREAT = 1024  # how many of the last steps to draw back from an edge of the support
+CLOSING = 0.3  # the gap to an edge that holds the maximum shrinks by more, from stop to stop
+SLIPPED, PENALTY_COST = 1e-3, 30  # a path that ends lower, beyond its penalty, found another peak
+SUPREMUM_MARGIN = 0.1  # of the gain left beyond the last stop, which a noisy end may not exceed
+BRACKET_FALL = (1e-7, 0.1)  # half way down each side, but beyond rounding and no lower than this
+BRACKET_RUNGS = (-20, 9)  # powers of two, in standard errors under the last penalty
+CAME_BACK = 0.5  # of the way to a bracket's end
+
+# Classifying a path
+PERSISTENT = 0.3  # a move that is this share of the last does not fade with the penalty
+LEAST_MOVE = 1e-3
+MOVE_MARGIN, LOG_MOVE_MARGIN = 3, 30  # times the strength; a logarithm's error exceeds its scale
+TILTED, FAINT = 20, 1e-5  # short moves that grow so fast, under so faint a penalty, show only tilt
+UNSTABLE = 0.2  # a variance that changes by this share depends on the penalty
+SURGING = 0.6  # what runs off has a variance like 1 / strength, and what follows it a lower power
