@@ -14,7 +14,7 @@ from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.hooks import Hooks, is_rowwise, trace_hooks, unchanged
 from jaxest.core.latent import places_nodes
 from jaxest.core.layout import Layout, Skeleton
-from jaxest.numerics.jaxprs import equations, used_inputs
+from jaxest.numerics.jaxprs import equations, numbers_computed, used_inputs
 from jaxest.runtime.code import is_built_in
 from jaxest.runtime.fingerprint import Fingerprint
 from jaxest.solvers.derivatives import Mode, mode_for
@@ -166,7 +166,8 @@ def _form(traces: _Traces) -> tuple[Form, int]:
     sequential, mode = bool(operations & {"scan", "while"}), mode_for(operations)
     if mode == "mixed" and layout.free_size <= (8 if sequential else 3):
         mode = "forward"
-    found = list(equations(readers[0].closed.jaxpr))
+    found = list(equations(jaxpr := readers[0].closed.jaxpr))
+    of_row = [not rowwise] * (len(jaxpr.invars) - len(arrays)) + [True] * len(arrays)
     sizes = [math.prod(getattr(v.aval, "shape", ())) for e in found for v in e.outvars]
     kept = tuple(k for k, needed in zip(arrays, used, strict=True) if needed)
     width = sum(math.prod(leaves[k].shape) for k in kept)
@@ -177,6 +178,6 @@ def _form(traces: _Traces) -> tuple[Form, int]:
         layout, recipe.structure, leaves, kept, rowwise, model.accepts_missing,
         model.defines("canonical"), model.default_restarts if needs_start else 1, mode, sequential,
         max(width, 1) + (layout.free_size if rowwise else 0), approximate, 0, needs_start,
-        recipe, traces.fingerprint, max(sum(sizes), 1),
+        recipe, traces.fingerprint, max(numbers_computed(jaxpr, of_row), 1),
     )  # fmt: skip
     return form, max(sizes, default=1)

@@ -24,6 +24,7 @@ from jaxest.solvers.derivatives import Local, Mode, differentiate, expand, proje
 _BLOCK_WORK = 1 << 17  # numbers in a block of rows, so that its intermediates stay in cache
 _BLOCK_COST = 1 << 24  # numbers computed for a block, where each row computes very many
 _PART_COST, _FEW_PARTS = 1 << 26, 4  # a part takes some tens of milliseconds
+_TAPE = 1 << 26  # numbers that a kernel may hold for its second derivatives
 _LANE_ROWS = 4096  # rows in a group of lanes, which is enough to hide the cost of each operation
 
 
@@ -120,11 +121,17 @@ class Problem(HoldsCode):
         return kernel(self, each, shared)
 
     def load(self) -> Load:
-        work = self.form.row_work * (self.rows if self.form.rowwise else 1)
-        work += self.layout.free_size**2
+        size = self.layout.free_size
+        work = self.form.row_work * (self.rows if self.form.rowwise else 1) + size**2
         looping = self.form.sequential and not self.form.rowwise  # one number at a time
         lanes = 32 if looping else min(_LANE_ROWS // self.rows, 32)
-        return Load(work, 1 << max(min(lanes, 4 * _BLOCK_WORK // work), 1).bit_length() - 1)
+        lanes = min(lanes, 4 * _BLOCK_WORK // work, _TAPE // (self.tape * max(size, 1)))
+        return Load(work, 1 << max(lanes, 1).bit_length() - 1)
+
+    @property
+    def tape(self) -> int:
+        """About how many numbers a derivative in one direction holds."""
+        return self.form.row_cost * (self.block if self.form.rowwise else 1)
 
     def params(self, free: Array) -> Params:
         return self.layout.constrain(free, self.values)
@@ -236,8 +243,8 @@ class Problem(HoldsCode):
         stride: Stride | None = None,
     ) -> Local:
         """The objective's quadratic model along `basis`, by default in free coordinates."""
-        chart, mode = chart or self.params, self.form.mode
-        about = lambda fn: differentiate(lambda u: fn(chart(u)), point, basis, mode)
+        chart, mode, width = chart or self.params, self.form.mode, max(_TAPE // self.tape, 1)
+        about = lambda fn: differentiate(lambda u: fn(chart(u)), point, basis, mode, width)
         part = lambda *block: about(lambda params: self.block_loglik(params, *block))
         parts = [projected(self.total(part, stride, self._least_rows), basis, mode)]
         for term in self.penalties:

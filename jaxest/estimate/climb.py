@@ -71,13 +71,19 @@ def climb(problem: Problems, start: Solution | Array, settings: Settings) -> Sol
     attempt = lambda attempts, given: _attempt(attempts, *given, settings.tol, piloted)
     given = problem, _budget(solution, settings), solution.iterations == 0
     best = while_loop(lambda attempts: attempts.number < _DONE, attempt, attempts, given).best
-    best = confirmed(problem, best)
+    return ended_at(
+        problem, solution._replace(iterations=solution.iterations + best.iterations), best
+    )
+
+
+def ended_at(problem: Problems, solution: Solution, end: Iterate, needed: Any = True) -> Solution:
+    """The solution at the end of a free iteration."""
+    end = confirmed(problem, end, needed)
     # So low a peak may be only rounding noise, which the diagnosis measures.
-    low = looseness(best.basis, per_problem(layout.logarithmic, best.point)) > th.LOOSE
-    outcome = choose(among(best.outcome, Outcome.PEAK) & low, Outcome.STALLED, best.outcome)
-    basis = choose(among(outcome, Outcome.PEAK), best.basis, sharpest_as_basis(best))
-    solution = solution._replace(iterations=solution.iterations + best.iterations)
-    return moved(problem, solution, best.point, best.value, outcome, basis)
+    low = looseness(end.basis, per_problem(problem.layout.logarithmic, end.point)) > th.LOOSE
+    outcome = choose(among(end.outcome, Outcome.PEAK) & low, Outcome.STALLED, end.outcome)
+    basis = choose(among(outcome, Outcome.PEAK), end.basis, sharpest_as_basis(end))
+    return moved(problem, solution, end.point, end.value, outcome, basis)
 
 
 def _attempt(
@@ -93,7 +99,7 @@ def _attempt(
     nudge = xp.where(later & (best.sharpest == 0), th.NUDGE * nudge * (1 + abs(start)), 0)
     options = Options(
         problem.layout.logarithmic,
-        choose(pilot, xp.minimum(budget, th.PILOT_STEPS), budget - spent),
+        xp.minimum(budget - spent, choose(pilot, th.PILOT_STEPS, th.CREEPING_STEPS)),
         choose(pilot, th.PILOT_TOLERANCE, tol),
         choose(later, CAUTIOUS, BOLD),
         wary=True,

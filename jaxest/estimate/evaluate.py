@@ -8,6 +8,10 @@ from jax import Array, lax
 
 from jaxest.core.problem import Problem, Stride
 from jaxest.estimate.driver import Hosted, Problems
+from jaxest.runtime.tracing import namespace
+from jaxest.solvers import thresholds as th
+from jaxest.solvers.certificate import rounding_of
+from jaxest.solvers.control import per_problem
 from jaxest.solvers.derivatives import Local, slopes_along
 
 _POINTS = 8  # the host asks for values at this many points at a time, so that one kernel serves
@@ -47,6 +51,18 @@ def objectives(problem: Problems, points: Any) -> Any:
 
 def _objectives(problem: Problem, points: Array, _: None) -> Array:
     return lax.map(lambda free: problem.objective(problem.params(free)), points)
+
+
+def noise_at(problem: Problems, point: Any) -> Any:
+    """The objective's noise from cancellation, seen over tiny steps in the logarithms."""
+    xp, logarithmic = namespace(), problem.layout.logarithmic
+    if not logarithmic.any():
+        return xp.zeros_like(point[0])
+    steps = th.NOISE_STEP * np.arange(_POINTS - 2)[:, None] * logarithmic
+    values = objectives(problem, point + per_problem(steps, point))
+    # A second difference has the errors of four values.
+    noise = abs(xp.diff(values, 2, 0)).max(0) / 4 - rounding_of(values[0])
+    return xp.maximum(xp.nan_to_num(noise, posinf=0), 0)
 
 
 class Natural(NamedTuple):

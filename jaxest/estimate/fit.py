@@ -87,8 +87,13 @@ class Fit(Result):
         """Every element of every parameter, in the order of `layout.names`."""
         xp, (lower, upper) = namespace(), self.layout.bounds
         marks, values = self.solution.marks, self.solution.values
-        values = xp.where(among(marks, Mark.AT_UPPER), upper, values)
-        values = xp.where(among(marks, Mark.AT_LOWER), lower, values)
+        limit = among(self.solution.reason[..., None], Reason.LIMIT)
+        values = xp.where(
+            among(marks, Mark.AT_UPPER) | limit & among(marks, Mark.RISES), upper, values
+        )
+        values = xp.where(
+            among(marks, Mark.AT_LOWER) | limit & among(marks, Mark.FALLS), lower, values
+        )
         return xp.where(among(self.solution.reason[..., None], Reason.BAD_DATA), np.nan, values)
 
     @functools.cached_property

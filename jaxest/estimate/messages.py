@@ -205,10 +205,12 @@ def _runs_off(problem: Problem, solution: Solution) -> str:
 
 
 def _limits(problem: Problem, solution: Solution) -> str:
-    layout, limited = problem.layout, _marked(solution, Mark.AT_LOWER, Mark.AT_UPPER)
+    along = (Mark.FALLS, Mark.RISES) if solution.reason == Reason.LIMIT else ()
+    layout, limited = problem.layout, _marked(solution, Mark.AT_LOWER, Mark.AT_UPPER, *along)
     if not limited:
         return ""
-    limits = np.where(solution.marks == Mark.AT_UPPER, layout.bounds[1], layout.bounds[0])
+    up = np.isin(solution.marks, [Mark.AT_UPPER, Mark.RISES])
+    limits = np.where(up, layout.bounds[1], layout.bounds[0])
     where = [
         f"{layout.names[k]} {'->' if np.isinf(limits[k]) else '='} {limits[k]:g}" for k in limited
     ]

@@ -19,14 +19,14 @@ from jax.tree_util import Partial
 from jaxest.estimate import walls
 from jaxest.estimate.climb import confirmed, improves, sharpest_as_basis
 from jaxest.estimate.driver import Problems
-from jaxest.estimate.evaluate import expansion, natural, objectives
+from jaxest.estimate.evaluate import expansion, natural, noise_at, objectives
 from jaxest.estimate.flanks import Bracket, bracket_of
 from jaxest.estimate.solution import Reason, Settings, Solution, among, moved
 from jaxest.estimate.verdict import Stop, Stops, Table, classify, travelling
 from jaxest.estimate.walls import Edges
 from jaxest.runtime.tracing import namespace
 from jaxest.solvers import thresholds as th
-from jaxest.solvers.certificate import looseness, rounding_of, variances
+from jaxest.solvers.certificate import looseness, variances
 from jaxest.solvers.control import choose, first_of, per_problem, while_loop
 from jaxest.solvers.derivatives import Local
 from jaxest.solvers.linalg import inner, matmul, vecmat
@@ -164,7 +164,7 @@ def _run(path: _Path, given: _Given) -> _Stage:
     point = choose(free, end.point, end.measured)
     cost, _, bend = (strength * x for x in penalty.at(point))
     cost = cost - strength * xp.log(walls.gaps(problem, path.edges, point)).sum(0)
-    noise = _noise(problem, point)
+    noise = noise_at(problem, point)
     drowned = noise * looseness(end.basis, per_problem(logarithmic, point)) > th.DROWNED
     drowned &= among(end.outcome, Outcome.PEAK) & (path.stage == _FREE)
     end = end._replace(
@@ -174,18 +174,6 @@ def _run(path: _Path, given: _Given) -> _Stage:
         outcome=choose(drowned, Outcome.LEVEL, end.outcome),
     )
     return _Stage(end, strength, noise)
-
-
-def _noise(problem: Problems, point: Any) -> Any:
-    """The objective's noise from cancellation, seen over tiny steps in the logarithms."""
-    xp, logarithmic = namespace(), problem.layout.logarithmic
-    if not logarithmic.any():
-        return xp.zeros_like(point[0])
-    steps = th.NOISE_STEP * np.arange(6)[:, None] * logarithmic
-    values = objectives(problem, point + per_problem(steps, point))
-    # A second difference has the errors of four values.
-    noise = abs(xp.diff(values, 2, 0)).max(0) / 4 - rounding_of(values[0])
-    return xp.maximum(xp.nan_to_num(noise, posinf=0), 0)
 
 
 def _after_stop(path: _Path, stage: _Stage, given: _Given) -> _Path:

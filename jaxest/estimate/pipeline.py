@@ -24,6 +24,7 @@ from jaxest.estimate.solution import (
     among,
 )
 from jaxest.estimate.starts import seek
+from jaxest.estimate.valley import follow_valley
 from jaxest.runtime.batch import Batch, put, take
 from jaxest.runtime.tracing import namespace, tracing
 from jaxest.solvers import thresholds as th
@@ -113,6 +114,7 @@ class Run:
         # Under a trace every stage is compiled, so there the diagnosis does this climb.
         solution = solution if tracing() else self.drive(climb, solution, again)
 
+        solution = self._through_valleys(solution)
         blocked = among(solution.reason, Reason.NO_SLOPE, Reason.BLOCKED)
         self.careful = self.careful or tracing() or bool(blocked.any())
         level = solution.reason == Reason.LEVEL
@@ -125,6 +127,12 @@ class Run:
             solution = self.drive(diagnose, solution, needed)
             level, needed = level & ~needed, np.zeros_like(needed)
         return solution
+
+    def _through_valleys(self, solution: Solution) -> Solution:
+        creeping = (solution.reason == Reason.EXHAUSTED) & (
+            solution.iterations < self.settings.max_iter
+        )
+        return self.drive(follow_valley, solution, creeping)
 
     def _by_dataset(self, x: Any) -> Any:
         return x.reshape(len(self.datasets), self.restarts, *x.shape[1:])

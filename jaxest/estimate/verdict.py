@@ -101,3 +101,41 @@ def classify(layout: Layout, table: Table) -> tuple[Any, Any]:
         (unstable, Mark.FLAT),
     ]
     return reason, first_of(marks, Mark.REGULAR).astype(np.int8)
+
+
+def classify_valley(layout: Layout, stops: Stops, axis: Any) -> tuple[Any, Any]:
+    """The same for the first and the last two points of a valley that levels off.
+
+    `axis` marks the coordinate that was held. It ends on the boundary if a parameter reaches a
+    finite limit, whatever runs off with it, or if nothing runs off.
+    """
+    xp, (first, before, last) = namespace(), stops
+    lower, upper, free, logarithmic = (
+        per_problem(x, axis) for x in (*layout.bounds, ~layout.held, layout.logarithmic)
+    )
+    bounded, (elements, coordinates) = np.isfinite(lower) | np.isfinite(upper), layout.owners
+    logs = logarithmic & (abs(last.free - first.free) > th.DRIFTED)
+    shares = abs((last.free - before.free) / (last.free - first.free))
+    least = th.PERSISTENT * xp.where(logs | axis, shares, np.inf).min(0)
+
+    linked = [link(stop.values, lower, upper) for stop in stops]
+    whole, late = linked[2] - linked[0], linked[2] - linked[1]
+    error = xp.sqrt(last.variance) * link_slope(last.values, lower, upper)
+    drifting = (
+        ~(abs(late / whole) < least) & (abs(whole) > xp.where(bounded, th.DRIFTED, error)) & free
+    )
+    up, running = whole > 0, drifting & ~bounded
+    limited = _by_parameter(layout, logs, coordinates)
+    unexplained = limited & ~_by_parameter(layout, drifting, elements) & free
+    finite = drifting & xp.where(up, np.isfinite(upper), np.isfinite(lower))
+    reasons = [
+        (running.any(0) & ~finite.any(0), Reason.RUNS_OFF),
+        ((drifting | unexplained).any(0), Reason.LIMIT),
+    ]
+    marks = [
+        (running, choose(up, Mark.RISES, Mark.FALLS)),
+        (drifting, choose(up, Mark.AT_UPPER, Mark.AT_LOWER)),
+        (unexplained, Mark.EDGE),
+        (~(last.peak & (abs(late) < th.ARRIVED * error)) & free, Mark.UNKNOWN),
+    ]
+    return first_of(reasons, Reason.LEVEL), first_of(marks, Mark.REGULAR).astype(np.int8)

@@ -1,6 +1,7 @@
 """Read a traced function, or run it with some of its operations replaced."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -34,6 +35,20 @@ def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
         if not equation.primitive.name.startswith("custom_"):
             for inner in jaxprs_in_params(equation.params):
                 yield from equations(inner)
+
+
+def numbers_computed(jaxpr: Any, varying: Sequence[bool]) -> int:
+    """About how many numbers the jaxpr computes from the inputs that are `varying`."""
+    reached, count = {v for v, flag in zip(jaxpr.invars, varying, strict=True) if flag}, 0
+    for equation in jaxpr.eqns:
+        flags = [not isinstance(v, Literal) and v in reached for v in equation.invars]
+        if any(flags):
+            reached.update(equation.outvars)
+            count += sum(math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars)
+            for inner in jaxprs_in_params(equation.params):
+                own = flags if equation.primitive.name == "jit" else [True] * len(inner.invars)
+                count += numbers_computed(inner, own) * equation.params.get("length", 1)
+    return count
 
 
 def used_inputs(jaxpr: Any) -> list[bool]:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxest.solvers.linalg import dot
 
@@ -47,22 +47,26 @@ def expand(fn: Callable[[Array], Array], point: Array, basis: Array, mode: Mode)
     return projected(differentiate(fn, point, basis, mode), basis, mode)
 
 
-def differentiate(fn: Callable[[Array], Array], point: Array, basis: Array, mode: Mode) -> Local:
-    """The first half of `expand`. It is additive, so a sum of many parts is `projected` once."""
+def differentiate(
+    fn: Callable[[Array], Array], point: Array, basis: Array, mode: Mode, width: int | None = None
+) -> Local:
+    """The first half of `expand`. It is additive, so a sum of many parts is `projected` once.
+
+    To bound the memory, only `width` columns are taken at a time.
+    """
     if mode == "forward":
         return _by_pairs(fn, point, basis)
     if mode == "differences":
         return _by_differences(fn, point, basis)
+    wide = width is None or width >= basis.shape[1]
+    by_column = lambda f: jax.vmap(f, 1)(basis) if wide else lax.map(f, basis.T, batch_size=width)
+    gradient_of = lambda u: jax.value_and_grad(fn)(u)[::-1]
     if mode == "mixed":
-        (value, gradient), (_, products) = jax.vmap(
-            lambda v: jax.jvp(jax.value_and_grad(fn), (point,), (v,)), 1, (None, 0)
-        )(basis)
-    else:
-        gradient, pull, value = jax.vjp(
-            lambda u: jax.value_and_grad(fn)(u)[::-1], point, has_aux=True
-        )
-        (products,) = jax.vmap(pull, 1)(basis)
-    return Local(value, gradient, products)
+        along = lambda v: jax.jvp(gradient_of, (point,), (v,), has_aux=True)
+        gradients, products, values = by_column(along)
+        return Local(values[0], gradients[0], products)
+    gradient, pull, value = jax.vjp(gradient_of, point, has_aux=True)
+    return Local(value, gradient, by_column(pull)[0])
 
 
 def projected(derivatives: Local, basis: Array, mode: Mode) -> Local:

@@ -40,16 +40,17 @@ def outcome_of(
     leeway = choose(spent | blocked | (loosest == 0), 1.0, xp.maximum(loosest**-0.5, 1))
     unresolved = (resolution > th.UNRESOLVED * leeway) & (peak | spent | (slope < th.GENTLE))
     outward = options.logarithmic & (site.gradient * xp.sign(site.point) > th.OUTWARD)
-    far = choose(first, 0.0, xp.where(outward, abs(site.point), 0).max(0))
+    far = xp.where(outward, abs(site.point), 0).max(0)
+    farthest = (far > th.FARTHEST) & (new.iterate.iterations >= th.FARTHEST_STEPS)
     endings = [
         (first & ~xp.isfinite(site.local.value), Outcome.NO_VALUE),
         (first & ~trial.finite, Outcome.NO_SLOPE),
-        (unresolved | _overflowing(old, new, far, stuck & blocked), Outcome.RUNAWAY),
+        (unresolved | _overflowing(old, new, far, farthest, stuck & blocked), Outcome.RUNAWAY),
         (peak, Outcome.PEAK),
         (exposed & trial.finite & surprised, Outcome.LEVEL),
         (stuck, new.obstacle),
         (spent, Outcome.LEVEL),
-        ((new.iterate.iterations >= options.max_iter) | (far > th.FARTHEST), Outcome.EXHAUSTED),
+        ((new.iterate.iterations >= options.max_iter) | farthest, Outcome.EXHAUSTED),
     ]
     return first_of(endings, old.iterate.outcome), peak
 
@@ -67,11 +68,11 @@ def _at_peak(old: State, new: State, trial: Trial, length: Any, resolution: Any,
     return new.pure & close & new.was_steady & (telling | old.was_steady)
 
 
-def _overflowing(old: State, new: State, far: Any, blocked: Any) -> Any:
+def _overflowing(old: State, new: State, far: Any, farthest: Any, blocked: Any) -> Any:
     """Whether the objective still rises where floats give out. `far` is the largest logarithm."""
     value, sharpness = new.site.local.value, new.site.sharpness.max(0)
     huge = (far > th.FAR) | (sharpness > th.HUGE) | (value > th.HUGE)
-    funnel = (far > th.FARTHEST) | (far > th.FAR) & (old.iterate.iterations > th.FUNNEL_STEPS)
+    funnel = farthest | (far > th.FAR) & (old.iterate.iterations > th.FUNNEL_STEPS)
     return (
         (blocked & huge)
         | ((value > th.OVERFLOWING) & (old.iterate.iterations >= 0))

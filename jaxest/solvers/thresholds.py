@@ -49,6 +49,7 @@ GENTLE = 30.0  # a slope below this, at that spacing, is at the top of a spike a
 OUTWARD = 0.1  # the slope in a logarithm that counts as a push towards its limit
 FAR, FARTHEST = 40.0, 200.0  # logarithms beyond any real scale, and near the range of floats
 FUNNEL_STEPS = 200  # so many steps beyond FAR are as good as reaching FARTHEST
+FARTHEST_STEPS = 40  # an iteration that starts out there needs these to show its trend
 FUNNEL_GAIN = 0.03  # for each unit of a logarithm; a limit is approached with less
 FUNNEL_MEMORY = 0.9  # how past gains fade at each step
 HUGE, OVERFLOWING = 1e30, 1e100  # values whose squares, or cubes, leave the range of floats
@@ -60,6 +61,15 @@ SMOOTH_STREAK, SMOOTH_STEPS = 20, 60  # a plateau reached so smoothly and soon s
 NUDGE = 0.1  # relative; moves a coordinate that never had any curvature
 GAIN, TIE = 1e-6, 1e-9  # a rival end must gain the first; a maximum may even lose the second
 MOST_GAINS = 2  # how often a diagnosis starts again from a higher point
+
+# Curved valleys
+CREEPING_STEPS = 250  # Newton's method that takes more is creeping along one
+VALLEY_STEPS = 60  # for each run in it, free or with a coordinate held
+BACKTRACK = 0.25  # shortens a stride that failed; one this share of a free run is left to Newton
+VALLEY_LENGTH = 30  # free runs; only a valley so long, or a unit of a logarithm, shows a limit
+VALLEY_NOISE = 1e-4  # far along one, cancellation can lower the profile by as much
+DRIFTED = 0.3  # a logarithm that moves less along a whole valley is not heading for its limit
+ARRIVED = 0.01  # an estimate whose last move was shorter no longer depends on the limit
 
 # Continuation: the strengths of the penalty
 RETURN_STRENGTH = 3e-2  # firm enough to draw a point back from any plateau
