@@ -157,6 +157,5 @@ class NormalInverseWishart(Model):
 
 def typical(distribution: Any) -> Any:
     """A value at which the density is high. It exists where the mean does not."""
-    if isinstance(distribution, InverseGamma):
-        return distribution.scale / distribution.shape
-    return getattr(distribution, "typical", distribution.expected_value)()
+    own = isinstance(distribution, Model)
+    return distribution.typical() if own else distribution.expected_value()

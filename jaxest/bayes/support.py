@@ -70,8 +70,10 @@ def _leaky(problem: Problem) -> list[Any]:
     found, (lower, upper) = [], problem.layout.bounds
     for term in live_terms(problem):
         prior, where = term.distribution, term.positions[0]
-        low, high = getattr(prior, "edges", (-np.inf, np.inf))
-        tails = isinstance(prior, Model) and prior.defines("log_cdf") and prior.defines("log_sf")
+        if not isinstance(prior, Model):
+            continue
+        low, high = prior.support_bounds
+        tails = prior.defines("log_cdf") and prior.defines("log_sf")
         if (
             tails
             and len(term.positions) == 1

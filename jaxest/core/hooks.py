@@ -12,6 +12,7 @@ from jax import Array
 from jaxest.core.errors import ModelError
 from jaxest.core.latent import derived_uses, has_latent, refinement
 from jaxest.core.layout import Layout, params_of
+from jaxest.core.model import Model
 from jaxest.runtime.code import Trace, is_built_in, trace
 from jaxest.runtime.fingerprint import Fingerprint, digest
 
@@ -59,7 +60,7 @@ def log_density(model: Any, data: Any, rowwise: bool) -> Array:
 def started(model: Any, data: Any, key: Array) -> Mapping[str, Any]:
     """The parameters that the model's own `start` proposes."""
     proposal = model.start(data, key)
-    if not hasattr(proposal, "defines"):
+    if not isinstance(proposal, Model):
         raise ModelError("start must return a model: use self.replace(name=value, ...).")
     return {name: value for name, value in params_of(proposal).items() if value is not None}
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import math
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -20,6 +21,8 @@ from jaxest.core.errors import ModelError
 from jaxest.core.latent import has_latent, marginal_log_prob
 from jaxest.runtime.kernels import call_current
 from jaxest.runtime.tracing import is_array, is_tracer
+
+_CLASS_SETTINGS = ("accepts_missing", "default_restarts", "support_bounds", "positional_fields")
 
 
 def _as_value(value: Any, promote: bool = True) -> Any:
@@ -106,11 +109,21 @@ class Model(eqx.Module):
     """A statistical model: an equinox module whose numeric fields are its parameters.
 
     Define `log_prob`, or `log_likelihood` if the rows are not independent. Every other method
-    is optional, and unlocks what its docstring says.
+    is an optional hook, and unlocks what its docstring says. A hook that a model lacks raises
+    `ModelError` if it has no default. Hooks are traced by JAX unless they say otherwise.
+
+    Attributes:
+        accepts_missing: Whether NaN in the data reaches the model and means a missing value.
+        default_restarts: How many starts a fit tries if parameters are unset.
+        discrete: Whether the response is a whole number; None if the model does not say.
+        support_bounds: Limits that hold the response whatever the parameters are.
+        positional_fields: Whether the fields of this very class may be given by position.
     """
 
-    accepts_missing: ClassVar[bool] = False  # whether NaN in the data means a missing value
-    default_restarts: ClassVar[int] = 1  # how many starts a fit tries if parameters are unset
+    accepts_missing: ClassVar[bool] = False
+    default_restarts: ClassVar[int] = 1
+    discrete: ClassVar[bool | None] = None
+    support_bounds: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
     positional_fields: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -119,7 +132,7 @@ class Model(eqx.Module):
         for name, annotation in inspect.get_annotations(cls).items():
             if "ClassVar" in str(annotation) or "AbstractVar" in str(annotation):
                 continue
-            if name in ("accepts_missing", "default_restarts") and name in cls.__dict__:
+            if name in _CLASS_SETTINGS and name in cls.__dict__:
                 del cls.__annotations__[name]  # a setting of the class, not a field
                 continue
             field = cls.__dict__.get(name, dataclasses.MISSING)
@@ -151,8 +164,7 @@ class Model(eqx.Module):
 
     def defines(self, method: str) -> bool:
         """Whether the model has its own `method`. A wrapper answers for what it wraps."""
-        own = getattr(type(self), method) is not getattr(Model, method)
-        return own or (method == "log_prob" and has_latent(self))
+        return overrides(self, method) or (method == "log_prob" and has_latent(self))
 
     def _lacks(self, method: str) -> ModelError:
         return ModelError(f"{type(self).__name__} does not define {method}.")
@@ -162,6 +174,20 @@ class Model(eqx.Module):
         if self.defines("complete_log_prob") or self.defines("latent"):
             return marginal_log_prob(self, row)
         raise self._lacks("log_prob(row) or log_likelihood(data)")
+
+    def log_prob_at_logit(self, logit: Any, row: Any) -> Array:
+        """`log_prob(row)` at `p = sigmoid(logit)`, whatever the model's own `p` is.
+
+        A `Regression` on `p` uses it to keep the digits of a probability near 0 or 1.
+        """
+        raise self._lacks("log_prob_at_logit(logit, row)")
+
+    def log_prob_at_log(self, log_rate: Any, row: Any) -> Array:
+        """`log_prob(row)` at `rate = exp(log_rate)`, whatever the model's own `rate` is.
+
+        A `Regression` on `rate` with the log link uses it, so that no rate underflows.
+        """
+        raise self._lacks("log_prob_at_log(log_rate, row)")
 
     def log_likelihood(self, data: Any) -> Array:
         """The total log-likelihood. Override it if rows are dependent or have own parameters."""
@@ -230,6 +256,13 @@ class Model(eqx.Module):
         """The mean response, given the covariates in `row`. `jx.predict` uses it by default."""
         raise self._lacks("expected_value(row=None)")
 
+    def typical(self) -> Any:
+        """A value of high density, shaped like a draw. By default it is `expected_value()`.
+
+        A conjugate update evaluates the evidence there, so it must exist where the mean does not.
+        """
+        return self.expected_value()
+
     def canonical(self, like: Self | None = None) -> Self:
         """The same distribution with its labels in a standard order, or in that of `like`."""
         return self
@@ -250,6 +283,30 @@ class Model(eqx.Module):
         """Called once before a fit, untraced: the model and the data that the fit should use."""
         return self, data
 
+    def reserve_columns(self, names: frozenset[str]) -> Self:
+        """The model, told that the columns `names` are weights, limits or another's response.
+
+        It runs untraced, before `prepare_data`. Define it if the model takes every column that it
+        is not told to leave, as the "." of a formula does.
+        """
+        return self
+
+    def pool_structure(self, versions: Sequence[Self]) -> Self:
+        """This unprepared model, with a structure that serves every dataset of a batch.
+
+        It runs untraced, and only if `prepare_data` gave the datasets models that differ in a
+        setting, such as the number of categories. `versions` holds one of each kind. Every dataset
+        is then prepared again, by the result.
+        """
+        return self
+
+    def has_learned(self) -> bool:
+        """Whether the model holds numbers from earlier data that `prepare_data` applies to new.
+
+        A formula's centres are such. Each model of a batch then prepares its own dataset.
+        """
+        return False
+
     def replace(self, **fields: Any) -> Self:
         """A copy with these fields changed."""
         unknown = fields.keys() - self.__dataclass_fields__.keys()
@@ -263,6 +320,11 @@ class Model(eqx.Module):
             elif name in self.__dict__:
                 object.__setattr__(copy, name, self.__dict__[name])
         return copy
+
+
+def overrides(node: object, method: str) -> bool:
+    """Whether `node` is a model whose own class, and not a part of it, has this hook."""
+    return isinstance(node, Model) and getattr(type(node), method) is not getattr(Model, method)
 
 
 def _total(model: Model, data: Any) -> Array:

@@ -6,7 +6,7 @@ the whole batch has one set of parameters and one compiled program.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,26 +23,32 @@ from jaxest.core.frames import (
     values_of,
 )
 from jaxest.core.layout import params_of, with_params
+from jaxest.core.model import Model, overrides
 from jaxest.runtime.tracing import is_array, namespace, tracing
 
 
-def _has(method: str) -> Callable[[Any], bool]:
-    return lambda node: hasattr(type(node), method)
+def _having(hook: str) -> Callable[[Any], bool]:
+    return lambda node: overrides(node, hook)
+
+
+def _parts_with(hook: str, model: Any) -> Iterator[Model]:
+    """The outermost parts of the model that have this hook."""
+    return filter(_having(hook), jax.tree.leaves(model, is_leaf=_having(hook)))
 
 
 def reserving(model: Any, names: Iterable[Any]) -> Any:
     """The model, told that these columns have another role and are not among "all the others"."""
-    names, takes_all = frozenset(x for x in names if isinstance(x, str)), _has("reserving")
-    tell = lambda node: node.reserving(names) if takes_all(node) else node
+    names, takes_all = frozenset(x for x in names if isinstance(x, str)), _having("reserve_columns")
+    tell = lambda node: node.reserve_columns(names) if takes_all(node) else node
     return jax.tree.map(tell, model, is_leaf=takes_all) if names else model
 
 
 def pooled(model: Any, versions: Sequence[Any]) -> Any:
     """The unprepared model, with the structure that covers all its prepared `versions`."""
-    pools = _has("pooled")
-    parts = lambda tree: filter(pools, jax.tree.leaves(tree, is_leaf=pools))
-    alike = zip(*map(parts, versions), strict=False)
-    return jax.tree.map(lambda x: x.pooled(next(alike)) if pools(x) else x, model, is_leaf=pools)
+    pools = _having("pool_structure")
+    alike = zip(*(_parts_with("pool_structure", version) for version in versions), strict=False)
+    pool = lambda node: node.pool_structure(next(alike)) if pools(node) else node
+    return jax.tree.map(pool, model, is_leaf=pools)
 
 
 def model_count(model: Any) -> int:
@@ -180,8 +186,7 @@ def _paths(model: Any) -> set[Any]:
 
 def _own_numbers(model: Any) -> bool:
     """Whether some part of the model holds numbers that it learned from earlier data."""
-    parts = filter(_has("learned"), jax.tree.leaves(model, is_leaf=_has("learned")))
-    return not tracing() and any(part.learned for part in parts)
+    return not tracing() and any(part.has_learned() for part in _parts_with("has_learned", model))
 
 
 def _unstacked(data: Any) -> list[Any]:

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.model import const
-from jaxest.models.censored_data import Between, Flagged
+from jaxest.models.censored_data import Between, Flagged, points_of
 from jaxest.models.censored_em import conditional_stats, possible_values
 from jaxest.models.censored_tails import log_cdf, log_sf
 from jaxest.models.regression import Regression
@@ -228,7 +228,7 @@ class Censored(Wrapper):
         return written
 
     def _start(self, responses: Any, data: Any, key: Array) -> Self:
-        points = responses.point() if isinstance(responses, (Flagged, Between)) else responses
+        points = points_of(responses)
         if self.discrete:
             points = jnp.floor(points)
         else:  # a limit, such as a time of zero, may be a value that the family cannot take
@@ -260,7 +260,7 @@ def _inspected(draw: Flagged, row: Any, family: Any, inclusive: bool) -> tuple[A
         before = jnp.where(draw.right is not None and draw.right, times <= value, times < value)
         lower = jnp.max(jnp.where(before, times, -np.inf))
         upper = jnp.min(jnp.where(times >= value, times, np.inf))
-        lower += 1 if inclusive and getattr(family, "discrete", False) else 0
+        lower += 1 if inclusive and family.discrete else 0
     elif draw.left is None and draw.right is None:
         words = {"how": "left= or right=", "column": "'inspections', 'left_limit' or 'right_limit'"}
         raise DataError(_NEEDS_LIMITS.format(what="inspection times or limits", **words))

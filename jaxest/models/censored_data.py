@@ -43,7 +43,7 @@ class Flagged(NamedTuple):
 
     def in_support(self, family: Any) -> Array:
         flags = [flag for flag in self[1:] if flag is not None]
-        limit = jnp.floor(self.value) if getattr(family, "discrete", False) else self.value
+        limit = jnp.floor(self.value) if family.discrete else self.value
         valid = jnp.where(
             self.is_exact(), family.in_support(self.value), family.in_support(limit) | (limit == 0)
         )
@@ -76,7 +76,7 @@ class Between(NamedTuple):
             family.log_prob(middle),
             log_between(family, *self.bounds(family, inclusive)),
         )
-        if not getattr(family, "discrete", False):
+        if not family.discrete:
             # Two tails that all but agree cancel, and then the density is as good as constant.
             log_width = jnp.log(jnp.where(exact, 1, width))
             small = jnp.finfo(mass.dtype).eps ** 0.4
@@ -89,6 +89,11 @@ class Between(NamedTuple):
 
     def in_support(self, family: Any) -> Array:
         return jnp.where(self.is_exact(), family.in_support(self.lower), self.lower < self.upper)
+
+
+def points_of(responses: Any) -> Any:
+    """A value for each response, censored or not."""
+    return responses.point() if isinstance(responses, (Flagged, Between)) else responses
 
 
 def right_censored(value: Any, *, observed: Any = None, censored: Any = None) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from jax.flatten_util import ravel_pytree
 from jaxest.core.latent_domains import Continuous, Count
 from jaxest.core.layout import params_of, with_params
 from jaxest.models.regression_predictor import solve_normal_equations
-from jaxest.models.wrapper import innermost
 
 _PROBES = 32
 
@@ -30,7 +29,7 @@ def conditional_stats(
     score = lambda fn: jax.jacfwd(lambda x: fn(with_params(family, unravel(x))))(flat)
     keys = jax.random.split(jax.random.key(0), _PROBES)
     probes = jax.vmap(with_params(family, unravel(lax.stop_gradient(flat))).sample)(keys) * 1.0
-    if getattr(family, "discrete", False):  # draws of a rare count could all be equal
+    if family.discrete:  # draws of a rare count could all be equal
         probes = jnp.append(probes, np.arange(_PROBES))
     own, unflatten = ravel_pytree(family.expected_stats(value))
 
@@ -51,11 +50,10 @@ def conditional_stats(
 def possible_values(family: Any, observation: Any, inclusive: bool) -> Continuous | Count:
     """Where the true value of a row may lie, for quadrature or a sum."""
     lower, upper = observation.bounds(family, inclusive)
-    least, most = getattr(innermost(family), "edges", (-np.inf, np.inf))
-    discrete = getattr(family, "discrete", False)
-    if discrete:
+    least, most = family.support_bounds
+    if family.discrete:
         lower, upper, least = jnp.floor(lower) + 1, jnp.floor(upper), 0
     exact, value = observation.is_exact(), observation.point()
     lower = jnp.where(exact, value, jnp.maximum(lower, least))
     upper = jnp.where(exact, value, jnp.minimum(upper, most))
-    return Count(lower, upper) if discrete else Continuous(lower, upper)
+    return Count(lower, upper) if family.discrete else Continuous(lower, upper)

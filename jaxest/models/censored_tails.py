@@ -22,12 +22,12 @@ def log_sf(family: Any, x: Array) -> Array:
 
 def just_below(family: Any, x: Array) -> Array:
     """The point at which P(X > point) is P(X >= x)."""
-    return jnp.ceil(x) - 1 if getattr(family, "discrete", False) else x
+    return jnp.ceil(x) - 1 if family.discrete else x
 
 
 def _floored(family: Any, x: Array) -> Array:
     x = jnp.asarray(x, float)
-    return jnp.floor(x) if getattr(family, "discrete", False) else x
+    return jnp.floor(x) if family.discrete else x
 
 
 def _complement(log_p: Array) -> Array:
@@ -89,4 +89,4 @@ def quantile(family: Any, log_below: Array, log_above: Array) -> Array:
 
     top = jnp.broadcast_to(top, jnp.shape(log_below))
     x = lax.stop_gradient(to_float(lax.fori_loop(0, bits, halve, (-top, top))[1]))
-    return jnp.round(x) if getattr(family, "discrete", False) else x
+    return jnp.round(x) if family.discrete else x

@@ -93,7 +93,8 @@ class Gaussians(Stack):
         return self.map(width)
 
     def evaluate(self, rows: Any, lead: int = 1) -> tuple[Array, Callable[[Array], Any]]:
-        if not isinstance(rows, jax.Array) or getattr(self.family, "incomplete", True):
+        diagonal = isinstance(self.family, DiagonalNormal)
+        if diagonal or self.family.incomplete or not isinstance(rows, jax.Array):
             return super().evaluate(rows, lead)
         loc, (roots, inverses) = self.map(lambda model: (model.loc, cholesky_pair(model.cov)))
         k, d = loc.shape

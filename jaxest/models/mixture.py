@@ -61,9 +61,9 @@ class Mixture(Labelled):
         return all(kind.accepts_missing for kind in self.parts.kinds())
 
     @property
-    def discrete(self) -> bool | None:
+    def discrete(self) -> bool | None:  # type: ignore[override]
         """Whether the response is a whole number; None unless the components agree."""
-        answers = {getattr(kind, "discrete", None) for kind in self.parts.kinds()}
+        answers = {kind.discrete for kind in self.parts.kinds()}
         return answers.pop() if len(answers) == 1 else None
 
     def defines(self, method: str) -> bool:

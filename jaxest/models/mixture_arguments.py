@@ -15,6 +15,7 @@ from jaxest.models.families import MultivariateNormal, Normal
 from jaxest.models.families.base import Multivariate
 from jaxest.models.gaussian import DiagonalNormal, Gaussians, Normals
 from jaxest.models.mixture_components import Assortment, Components, Stack
+from jaxest.models.regression import Regression
 from jaxest.runtime.tracing import is_array, is_tracer, namespace
 
 _COVARIANCES = ("full", "tied", "diagonal", "spherical")
@@ -125,13 +126,17 @@ def _least_rank(family: Any, field: Field) -> int:
     """The number of axes that one component's value has at least."""
     if isinstance(field.constraint, (PositiveDefinite, Correlation)):
         return max(len(field.shape), 2)
-    vector = not field.constraint.elementwise
-    while family is not None:
-        spherical = field.name == "cov" and getattr(family, "spherical", False)
-        vector |= isinstance(family, Multivariate) and not spherical
-        vector |= isinstance(coef := getattr(family, "coef", None), dict) and field.name in coef
-        family = getattr(family, "family", None)
-    return max(len(field.shape), vector)
+    return max(len(field.shape), not field.constraint.elementwise or _is_vector(family, field.name))
+
+
+def _is_vector(family: Any, name: str) -> bool:
+    """Whether a parameter has an entry for each covariate or variable."""
+    if isinstance(family, Regression) and name in family.coef:
+        return True
+    if isinstance(wrapped := vars(family).get("family"), Model):  # also in a plain model
+        return _is_vector(wrapped, name)
+    spherical = isinstance(family, DiagonalNormal) and family.spherical and name == "cov"
+    return isinstance(family, Multivariate) and not spherical
 
 
 def _repeats(value: Any) -> bool:

@@ -38,7 +38,7 @@ class Labelled(Model):
     @property
     def revises_start(self) -> bool:  # type: ignore[override]
         """Identical components are a saddle, so `start` replaces their values."""
-        return getattr(self.parts, "alike", False)
+        return isinstance(self.parts, Stack) and self.parts.alike
 
     def __getattr__(self, name: str) -> Any:
         """The parameters of one family, such as `loc`, with their axis of components."""

@@ -18,12 +18,21 @@ from jaxest.core.layout import fields_of, params_of
 from jaxest.core.model import const, inner
 from jaxest.core.preparation import pooled
 from jaxest.models import formula as formulas
+from jaxest.models.censored_data import points_of
 from jaxest.models.families import Categorical, Normal
 from jaxest.models.families.trials import check_codes
 from jaxest.models.formula import Encoding
 from jaxest.models.regression_links import LINKS, Link, choose_link
 from jaxest.models.regression_predictor import Predictor, solve_normal_equations
-from jaxest.models.wrapper import Wrapper, check_family, given, innermost, per_row, start
+from jaxest.models.wrapper import (
+    Wrapper,
+    applies_last,
+    check_family,
+    given,
+    innermost,
+    per_row,
+    start,
+)
 from jaxest.runtime.tracing import namespace
 
 _MAIN = ("loc", "mean", "rate", "p", "probs", "scale")  # what a formula explains by default
@@ -130,7 +139,7 @@ class Regression(Wrapper):
 
     def defines(self, method: str) -> bool:
         if method in ("expected_stats", "m_step"):
-            family = self.family.family if getattr(self.family, "applies_last", 0) else self.family
+            family = self.family.family if applies_last(self.family) else self.family
             linked = [(p.name, p.link) for p in self.predictors]
             return type(family) is Normal and linked == [("loc", LINKS["identity"])]
         return method != "canonical" and super().defines(method)
@@ -157,9 +166,9 @@ class Regression(Wrapper):
         values = self._values(linear)
         family, first = given(self._family_at(values, row), row), self.predictors[0]
         # A probability that has rounded to one no longer tells how likely a failure is.
-        if first.name == "p" and first.link.logit and hasattr(family, "log_prob_at_logit"):
+        if first.name == "p" and first.link.logit and _has_shortcut(family, "log_prob_at_logit"):
             density = family.log_prob_at_logit(first.link.logit(linear["p"]), response)
-        elif (first.name, first.link) == ("rate", LINKS["log"]) and hasattr(
+        elif (first.name, first.link) == ("rate", LINKS["log"]) and _has_shortcut(
             family, "log_prob_at_log"
         ):
             density = family.log_prob_at_log(linear["rate"], response)
@@ -239,11 +248,11 @@ class Regression(Wrapper):
         shifts = [column for p in self.predictors for column in (p.offset, p.exposure)]
         return {*names, *computed, *shifts, *dict(self.constants).values()}
 
-    def reserving(self, names: frozenset[str]) -> Self:
+    def reserve_columns(self, names: frozenset[str]) -> Self:
         """The model, with these columns left out of the '.' in its formulas."""
         return _with_predictors(self, [p.reserving(names) for p in self.predictors])
 
-    def pooled(self, versions: Sequence[Self]) -> Self:
+    def pool_structure(self, versions: Sequence[Self]) -> Self:
         """The model with the levels of all these prepared versions, and nothing else of theirs."""
         predictors = [
             dataclasses.replace(p, encoding=formulas.pooled([x.encoding for x in each]))
@@ -252,6 +261,9 @@ class Regression(Wrapper):
         ]  # fmt: skip
         family = pooled(self.family, [version.family for version in versions])
         return self.replace(family=family, predictors=tuple(predictors))
+
+    def has_learned(self) -> bool:
+        return bool(self.learned)
 
     def prepare_data(self, data: Any, name: Any = None) -> tuple[Self, Any]:
         name, table = name or self.response, as_table(data)
@@ -262,7 +274,7 @@ class Regression(Wrapper):
             )
         check_indexes(data=table)
         takes_all = any(predictor.takes_all for predictor in self.predictors)
-        model = self.reserving(frozenset(self.roles(table, name))) if takes_all else self
+        model = self.reserve_columns(frozenset(self.roles(table, name))) if takes_all else self
         if _is_computed(name) and name not in table:
             model, table = _with_response(model, table, name)
         model, table = _with_covariates(model, table, name)
@@ -287,7 +299,7 @@ class Regression(Wrapper):
     def _start(self, responses: Any, data: Any, key: Array) -> Self:
         """The family's own start for every row; or least squares for a location, if better."""
         designs = {p.name: jax.vmap(p.covariates)(data) for p in self.predictors}
-        points = responses.point() if hasattr(responses, "point") else responses
+        points = points_of(responses)
         flat = self._flat_start(responses, data, designs, key)
         location = next((p for p in self.predictors if p.constraint == real), None)
         if not (
@@ -336,6 +348,12 @@ class Regression(Wrapper):
         before = {field.name: leaf for field, leaf in fields_of(self.family)}
         restored = {name: before[name] for name in (*coef, *dict(self.constants))}
         return self.replace(family=_with_fields(family, restored), coef=coef)
+
+
+def _has_shortcut(family: Any, hook: str) -> bool:
+    """Whether the family has this form of `log_prob`, and no subclass has changed the density."""
+    nearest = next(c for c in type(family).__mro__ if vars(c).keys() & {hook, "log_prob"})
+    return hook in vars(nearest) and family.defines(hook)
 
 
 def _with_predictors(model: Any, predictors: Sequence[Predictor]) -> Any:

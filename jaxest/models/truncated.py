@@ -12,7 +12,7 @@ from scipy.special import log_expit
 from jaxest.core.errors import ModelError
 from jaxest.core.model import const
 from jaxest.models.censored_tails import just_below, log_between, quantile
-from jaxest.models.wrapper import Wrapper, as_limit, per_row, require_tails
+from jaxest.models.wrapper import Wrapper, applies_last, as_limit, per_row, require_tails
 
 _COUNTS = 2048  # the most terms in the mean of a count
 
@@ -42,13 +42,16 @@ class Truncated(Wrapper):
         lower, upper = as_limit(lower, "lower"), as_limit(upper, "upper")
         if isinstance(lower, float) and isinstance(upper, float) and not lower < upper:
             raise ModelError(f"Truncated needs lower < upper, not {lower:g} and {upper:g}.")
-        counts = getattr(family, "discrete", False)
-        if counts and isinstance(lower, float) and (lower, upper) == (0, None):
+        if family.discrete and isinstance(lower, float) and (lower, upper) == (0, None):
             raise ModelError(
                 "lower=0 keeps the zeros, since a limit is a possible value. Write lower=1 to "
                 "leave them out, or lower=-0.5 to leave out only negative values."
             )
         self.family, self.lower, self.upper, self.response = family, lower, upper, response
+
+    @property
+    def support_bounds(self) -> tuple[float, float]:  # type: ignore[override]
+        return self.family.support_bounds
 
     def roles(self, table: Mapping[str, Any], name: Any = None) -> set[Any]:
         limits = {limit for limit in (self.lower, self.upper) if isinstance(limit, str)}
@@ -111,7 +114,7 @@ class Truncated(Wrapper):
     def expected_value(self, row: Any = None) -> Array:
         """The mean within the limits, by a sum over counts or by quadrature over quantiles."""
         model = self.given(row)
-        model = model.family if model.applies_last else model
+        model = model.family if applies_last(model) else model
         numbers = jax.tree.map(lambda x: x if isinstance(x, str) else lax.stop_gradient(x), model)
         if self.discrete:
             first, last = numbers._quantile(np.array([-36.0, 0]), np.array([0, -36.0]))

@@ -34,9 +34,9 @@ class Wrapper(Model):
         check_family(self.family, type(self).__name__)
 
     @property
-    def discrete(self) -> bool | None:
+    def discrete(self) -> bool | None:  # type: ignore[override]
         """Whether the response is a whole number; None if the family does not say."""
-        return getattr(self.family, "discrete", None)
+        return self.family.discrete
 
     @property
     def default_restarts(self) -> int:  # type: ignore[override]
@@ -50,7 +50,7 @@ class Wrapper(Model):
     def given(self, row: Any) -> Any:
         """The distribution of the response at this row's covariates and limits."""
         family = given(self.family, row)
-        if getattr(family, "applies_last", False):
+        if applies_last(family):
             return family.replace(family=self.replace(family=family.family).given(row))
         return self.replace(family=family, response=None)
 
@@ -172,6 +172,11 @@ def as_limit(limit: Any, name: str) -> Any:
 def innermost(model: Any) -> Any:
     """The family inside all the wrappers."""
     return innermost(model.family) if isinstance(model, Wrapper) else model
+
+
+def applies_last(family: Model) -> bool:
+    """Whether the family is a wrapper that others move inside."""
+    return isinstance(family, Wrapper) and family.applies_last
 
 
 def has_tails(family: Model) -> bool:

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxest.core.constraints import unit_interval
 from jaxest.core.model import param
+from jaxest.models.censored_data import points_of
 from jaxest.models.censored_tails import log_cdf, log_sf
 from jaxest.models.wrapper import Wrapper, only, start
 
@@ -26,8 +27,12 @@ class ZeroInflated(Wrapper):
         self.family, self.zero, self.response = family, zero, response
 
     @property
-    def discrete(self) -> bool:
+    def discrete(self) -> bool:  # type: ignore[override]
         return super().discrete is not False
+
+    @property
+    def support_bounds(self) -> tuple[float, float]:  # type: ignore[override]
+        return self.family.support_bounds
 
     def defines(self, method: str) -> bool:
         if method in ("expected_stats", "m_step"):
@@ -75,7 +80,7 @@ class ZeroInflated(Wrapper):
         return (1 - self.zero) * self.family.expected_value(row)
 
     def _start(self, responses: Any, data: Any, key: Array) -> Self:
-        points = responses.point() if hasattr(responses, "point") else responses
+        points = points_of(responses)
         share = (jnp.sum(points == 0) + 0.5) / (len(points) + 1)
         zero = (0.6 * share if self.discrete else share) if self.zero is None else self.zero
         points, data = only(points != 0, (points, data))

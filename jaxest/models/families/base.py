@@ -1,7 +1,6 @@
 """What the families share: reading a row, the edges of the support, and filling a start."""
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -69,11 +68,11 @@ class Multivariate(Family):
     )
     reserved: frozenset[str] = eqx.field(static=True, default=frozenset(), repr=False, kw_only=True)
 
-    def reserving(self, names: frozenset[str]) -> Self:
+    def reserve_columns(self, names: frozenset[str]) -> Self:
         """The family, told that these columns are not entries of its vector."""
         return self if self.variables else self.replace(reserved=self.reserved | names)
 
-    def pooled(self, versions: Sequence[Self]) -> Self:
+    def pool_structure(self, versions: Sequence[Self]) -> Self:
         """The family for a batch, whose datasets are matched by name if they have the same."""
         named = len({frozenset(version.variables or ()) for version in versions}) == 1
         return self.replace(variables=versions[0].variables if named else ())
@@ -125,11 +124,9 @@ class Multivariate(Family):
 class Continuous(Family):
     """A family on an interval that does not depend on its parameters."""
 
-    edges: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
-
     def in_support(self, row: Any) -> Array:
         x = self._value(row)
-        return (self.edges[0] < x) & (x < self.edges[1])
+        return (self.support_bounds[0] < x) & (x < self.support_bounds[1])
 
     def log_cdf(self, x: Any) -> Array:
         return self._bounded_tail(x, upper=False)
@@ -140,7 +137,7 @@ class Continuous(Family):
     def _bounded_tail(self, row: Any, upper: bool) -> Array:
         self._set_parameters()
         x = self._value(row)
-        below, above = x <= self.edges[0], x >= self.edges[1]
+        below, above = x <= self.support_bounds[0], x >= self.support_bounds[1]
         inside = self._log_tail(jnp.where(below | above, self._inner_point(), x), upper)
         return with_ends(inside, below, above, upper)
 

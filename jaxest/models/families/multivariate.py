@@ -54,8 +54,10 @@ class MultivariateNormal(Multivariate):
             return model.replace(incomplete=True), data
         return model, data
 
-    def pooled(self, versions: Sequence[Self]) -> Self:
-        return super().pooled(versions).replace(incomplete=any(x.incomplete for x in versions))
+    def pool_structure(self, versions: Sequence[Self]) -> Self:
+        return (
+            super().pool_structure(versions).replace(incomplete=any(x.incomplete for x in versions))
+        )
 
     def _observed(self, row: Any) -> tuple[Array, Array | None, Array]:
         """The deviations, which are seen (None for all), and the whitener of those seen."""

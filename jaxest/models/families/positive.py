@@ -22,7 +22,7 @@ from jaxest.numerics.special.incomplete import log_gamma_tail
 class Positive(Continuous):
     """A family on the positive numbers."""
 
-    edges: ClassVar[tuple[float, float]] = (0.0, math.inf)
+    support_bounds: ClassVar[tuple[float, float]] = (0.0, math.inf)
     support: ClassVar[str] = "a positive, finite number"
 
     def log_prob(self, row: Any) -> Array:
@@ -190,6 +190,9 @@ class InverseGamma(Positive):
 
     def expected_value(self, row: Any = None) -> Array:
         return jnp.where(self.shape > 1, self.scale / (self.shape - 1), jnp.inf)
+
+    def typical(self) -> Array:
+        return self.scale / self.shape
 
     def start(self, data: Any, key: Array) -> Self:
         shape, scale = _gamma_start(1 / self._value(data), self.shape, self.scale)

@@ -36,7 +36,7 @@ class Beta(Continuous):
     """The beta distribution with mean `a / (a + b)`."""
 
     positional_fields: ClassVar[bool] = True
-    edges: ClassVar[tuple[float, float]] = (0.0, 1.0)
+    support_bounds: ClassVar[tuple[float, float]] = (0.0, 1.0)
     support: ClassVar[str] = "strictly between 0 and 1"
     a: Array = param(positive)
     b: Array = param(positive)

@@ -262,7 +262,7 @@ class Categorical(Family):
             )
         return (self.replace(k=int(max(tops)) + 1) if tops else self), data
 
-    def pooled(self, versions: Sequence[Self]) -> Self:
+    def pool_structure(self, versions: Sequence[Self]) -> Self:
         """The family with room for the codes of every dataset in a batch."""
         return self.replace(k=max(version.k or 0 for version in versions) or None)
 
