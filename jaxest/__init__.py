@@ -7,6 +7,7 @@ import jax
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 
+from jaxest import extend
 from jaxest.bayes.conjugate import conjugate
 from jaxest.bayes.evidence import bayes_factor, empirical_bayes
 from jaxest.bayes.posterior import posterior
@@ -66,11 +67,13 @@ from jaxest.models.families import (
     Cauchy,
     Dirichlet,
     Exponential,
+    Family,
     Gamma,
     Gumbel,
     InverseGamma,
     Logistic,
     LogNormal,
+    Multivariate,
     MultivariateNormal,
     NegativeBinomial,
     Normal,
@@ -85,6 +88,7 @@ from jaxest.models.mixture import Mixture
 from jaxest.models.regression import Regression
 from jaxest.models.regression_links import Link
 from jaxest.models.truncated import Truncated
+from jaxest.models.wrapper import Wrapper
 from jaxest.models.zero_inflated import ZeroInflated
 from jaxest.numerics import special
 from jaxest.plots import plot
@@ -124,6 +128,7 @@ __all__ = [
     "Estimator",
     "Expectations",
     "Exponential",
+    "Family",
     "Finite",
     "Fit",
     "Flat",
@@ -138,6 +143,7 @@ __all__ = [
     "Mixture",
     "Model",
     "ModelError",
+    "Multivariate",
     "MultivariateNormal",
     "NegativeBinomial",
     "Normal",
@@ -157,6 +163,7 @@ __all__ = [
     "Truncated",
     "Uniform",
     "Weibull",
+    "Wrapper",
     "ZeroInflated",
     "audit",
     "bayes_factor",
@@ -173,6 +180,7 @@ __all__ = [
     "em",
     "em_rate",
     "empirical_bayes",
+    "extend",
     "inner",
     "interval",
     "interval_censored",

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxest.core.errors import DataError, ModelError, listing
+from jaxest.core.errors import DataError, ModelError
 from jaxest.core.model import const
+from jaxest.extend import listing
 from jaxest.models.censored_data import Between, Flagged, points_of
 from jaxest.models.censored_em import conditional_stats, possible_values
 from jaxest.models.censored_tails import log_cdf, log_sf
@@ -166,11 +167,11 @@ class Censored(Wrapper):
             flags["right"], value = (value >= limit) * 1, jnp.minimum(value, limit)
         return Flagged(value, **flags)
 
-    def _log_prob(self, observation: Flagged | Between) -> Array:
-        return observation.log_prob(self.family, self.inclusive)
+    def response_log_prob(self, response: Flagged | Between) -> Array:
+        return response.log_prob(self.family, self.inclusive)
 
-    def _in_support(self, observation: Flagged | Between) -> Array:
-        return observation.in_support(self.family)
+    def response_in_support(self, response: Flagged | Between) -> Array:
+        return response.in_support(self.family)
 
     def describe_support(self) -> str:
         needs = self.family.describe_support() or "in the family's support"
@@ -186,7 +187,7 @@ class Censored(Wrapper):
         """The mean of the true value, as if nothing were censored."""
         return self.family.expected_value(row)
 
-    def _sample(self, key: Array) -> Flagged:
+    def response_sample(self, key: Array) -> Flagged:
         true = jnp.asarray(self.family.sample(key), float)
         left = None if self.left is None else true <= self.left
         right = None
@@ -227,7 +228,7 @@ class Censored(Wrapper):
                 written[key] = ~flag if observed else flag
         return written
 
-    def _start(self, responses: Any, data: Any, key: Array) -> Self:
+    def response_start(self, responses: Any, data: Any, key: Array) -> Self:
         points = points_of(responses)
         if self.discrete:
             points = jnp.floor(points)

@@ -6,11 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxest.core.columns import Unreadable, as_column
-from jaxest.core.errors import DataError, rows_named
-from jaxest.core.frames import check_indexes
+from jaxest.core.errors import DataError
+from jaxest.extend import Unreadable, as_column, check_indexes, is_tracer, namespace, rows_named
 from jaxest.models.censored_tails import just_below, log_between, log_cdf, log_sf
-from jaxest.runtime.tracing import is_tracer, namespace
 
 
 class Flagged(NamedTuple):

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxest.core.latent_domains import Continuous, Count
-from jaxest.core.layout import params_of, with_params
+from jaxest.extend import params_of, with_params
 from jaxest.models.regression_predictor import solve_normal_equations
 
 _PROBES = 32

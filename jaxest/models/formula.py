@@ -10,14 +10,21 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxest.core.columns import as_column
-from jaxest.core.errors import DataError, listing
-from jaxest.core.frames import Unreadable, categories_of, shape_of, values_of
-from jaxest.core.tables import require
+from jaxest.core.errors import DataError
+from jaxest.extend import (
+    Unreadable,
+    as_column,
+    categories_of,
+    is_tracer,
+    listing,
+    require,
+    shape_of,
+    tracing,
+    values_of,
+)
 from jaxest.models import formula_levels
 from jaxest.models.formula_factors import Category, cells, checksum, evaluate, reads_other_rows
 from jaxest.models.formula_syntax import code_names, factors, formulaic, has_dot, parsed, variables
-from jaxest.runtime.tracing import is_tracer, tracing
 
 
 @dataclasses.dataclass(frozen=True)

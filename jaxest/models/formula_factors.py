@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxest.core.tables import require
+from jaxest.extend import require
 from jaxest.models.formula_syntax import formulaic, names_in, tree
 
 _PROBED_ROWS = 64  # how many rows to evaluate apart from the rest

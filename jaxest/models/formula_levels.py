@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxest.core.columns import odd_one, reads_as_number
-from jaxest.core.errors import DataError, listing
-from jaxest.core.tables import require
+from jaxest.core.errors import DataError
+from jaxest.extend import listing, odd_one, reads_as_number, require
 
 _SAMPLED_CELLS = 1000  # how many cells show what a column of text spells
 _FEW_LEVELS = 20  # so many levels are plausible even with one row each, as in a table of counts

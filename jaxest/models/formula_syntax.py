@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxest.core.errors import DataError, ModelError
-from jaxest.core.tables import require
+from jaxest.extend import require
 
 _AVAILABLE = "__formulaic_variables_available__"  # where formulaic looks for what '.' means
 

@@ -9,10 +9,10 @@ from jax import Array
 
 from jaxest.core.constraints import positive
 from jaxest.core.model import param
+from jaxest.extend import cholesky_pair
+from jaxest.extend.special import LOG_ROOT_TWO_PI
 from jaxest.models.families.base import Multivariate
 from jaxest.models.mixture_components import Stack
-from jaxest.numerics.special.elementary import LOG_ROOT_TWO_PI
-from jaxest.solvers.linalg import cholesky_pair
 
 
 class DiagonalNormal(Multivariate):
@@ -25,7 +25,7 @@ class DiagonalNormal(Multivariate):
     spherical: bool = False
 
     def _gaps(self, row: Any) -> tuple[Array, Array]:
-        x = self._vector(row, self._set_parameters()[0])
+        x = self.as_vector(row, self.require_parameters()[0])
         seen = ~jnp.isnan(x)
         return jnp.where(seen, x - self.loc, 0), seen.astype(float)
 
@@ -34,7 +34,7 @@ class DiagonalNormal(Multivariate):
         return -jnp.sum(gaps**2 / (2 * self.cov) + seen * (jnp.log(self.cov) / 2 + LOG_ROOT_TWO_PI))
 
     def in_support(self, row: Any) -> Array:
-        return ~jnp.isinf(self._value(row)).any(-1)
+        return ~jnp.isinf(self.as_value(row)).any(-1)
 
     def sample(self, key: Array, row: Any = None) -> Array:
         return self.loc + jnp.sqrt(self.cov) * jax.random.normal(key, self.loc.shape)
@@ -43,9 +43,9 @@ class DiagonalNormal(Multivariate):
         return self.loc
 
     def start(self, data: Any, key: Array) -> Self:
-        x = self._vectors(data)
+        x = self.as_vectors(data)
         variances = jnp.nanvar(x, 0)
-        return self._fill(
+        return self.fill_unset(
             loc=jnp.nanmean(x, 0), cov=variances.mean() if self.spherical else variances
         )
 
@@ -99,7 +99,7 @@ class Gaussians(Stack):
         loc, (roots, inverses) = self.map(lambda model: (model.loc, cholesky_pair(model.cov)))
         k, d = loc.shape
         centre = loc.mean(0, keepdims=True)
-        x, loc = (self.family._vector(rows, loc).reshape(-1, d) - centre).T, loc - centre
+        x, loc = (self.family.as_vector(rows, loc).reshape(-1, d) - centre).T, loc - centre
         x = jnp.concatenate([x, jnp.ones_like(x[:1])])
         # The rows are whitened before they are squared. Expanding the square first would lose
         # twice as many digits, which for distant clusters is all of them.

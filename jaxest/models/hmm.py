@@ -1,6 +1,6 @@
 """Hidden Markov models with any emissions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -8,24 +8,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest.core.columns import as_arrays
 from jaxest.core.constraints import simplex
 from jaxest.core.errors import DataError, ModelError
-from jaxest.core.frames import as_table, collected, is_frame
-from jaxest.core.keys import key_data, key_for
 from jaxest.core.model import param
-from jaxest.core.problem import Problem
+from jaxest.extend import (
+    apply,
+    as_arrays,
+    as_key,
+    as_table,
+    collected,
+    is_frame,
+    is_tracer,
+    namespace,
+    take,
+)
 from jaxest.models import hmm_recursions as recursions
 from jaxest.models import mixture_collapse
 from jaxest.models.families.base import Multivariate
 from jaxest.models.hmm_recursions import Lanes, safe_log
 from jaxest.models.hmm_sequences import Sequences, beginnings, joined, lists_sequences
 from jaxest.models.mixture_arguments import as_components
-from jaxest.models.mixture_base import Labelled, given_model
+from jaxest.models.mixture_base import Labelled
 from jaxest.models.mixture_components import total_over
 from jaxest.models.mixture_starts import completed, started
-from jaxest.runtime.batch import take
-from jaxest.runtime.tracing import is_tracer, namespace
 
 
 class _Steps(NamedTuple):
@@ -324,16 +329,16 @@ class HMM(Labelled):
         else:
             design = as_arrays(self.prepare_data(design)[1])
             steps = self._steps(design)
-        size, key = len(steps.first), key_data(key)
+        size, key = len(steps.first), as_key(key)
         table = jnp.cumsum(jnp.vstack([self.transition, self._initial()]), 1)[:, :-1]
 
         def advance(state: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
             return (jnp.sum(table[jnp.where(step[0], self.k, state)] <= step[1]),) * 2
 
-        uniform = jax.random.uniform(key_for(key, 0), (size,))
+        uniform = jax.random.uniform(jax.random.fold_in(key, 0), (size,))
         states = lax.scan(advance, jnp.zeros((), int), (steps.first, uniform))[1]
         rows = jax.vmap(self.parts.draw)(
-            jax.random.split(key_for(key, 1), size), states, steps.rows
+            jax.random.split(jax.random.fold_in(key, 1), size), states, steps.rows
         )
         if (seen := steps.seen) is not None:
             rows = jax.tree.map(lambda x: jnp.where(seen, x.T, jnp.nan).T, rows)
@@ -353,30 +358,31 @@ class HMM(Labelled):
         """The most probable path of states: (steps,), or a list for a list."""
         return self._decode(_best_path, data)
 
-    def _decode(self, kernel: Any, data: Any) -> Any:
-        problem, found = self._apply(kernel, data)
-        if not lists_sequences(data, self._emits_vectors):
-            return found
-        return Sequences(found, problem.data().first).split()
+    def _decode(self, fn: Callable[[Self, Any], Sequences], data: Any) -> Any:
+        found = apply(fn, self, data)
+        return found.split() if lists_sequences(data, self._emits_vectors) else found.rows
 
 
 def _absent(column: Array) -> Array:
     return jnp.isnan(column).reshape(len(column), -1).any(1)
 
 
-def _decoding(problem: Problem) -> tuple[tuple[Array, ...], tuple[int, ...]]:
-    """The arguments of a recursion in logarithms, which new data cannot make underflow."""
-    model = given_model(problem).replace(has_zeros=True)
-    steps = model._steps(problem.data())
+def _decoding(model: HMM, data: Any) -> tuple[tuple[Array, ...], Array]:
+    """The arguments of a recursion in logarithms, which new data cannot make underflow.
+
+    With them come the marks of where sequences begin, in the shape of the data.
+    """
+    model = model.replace(has_zeros=True)
+    steps = model._steps(data)
     logs = model._folded(steps)[3][..., 0].T
-    return (model._initial(), model.transition, logs, steps.first), steps.shape
+    return (model._initial(), model.transition, logs, steps.first), steps.first.reshape(steps.shape)
 
 
-def _smoothed(problem: Problem) -> Array:
-    arguments, shape = _decoding(problem)
-    return recursions.log_counts(*arguments).sums.T.reshape(*shape, -1)
+def _smoothed(model: HMM, data: Any) -> Sequences:
+    arguments, first = _decoding(model, data)
+    return Sequences(recursions.log_counts(*arguments).sums.T.reshape(*first.shape, -1), first)
 
 
-def _best_path(problem: Problem) -> Array:
-    arguments, shape = _decoding(problem)
-    return recursions.best_path(*arguments).reshape(shape)
+def _best_path(model: HMM, data: Any) -> Sequences:
+    arguments, first = _decoding(model, data)
+    return Sequences(recursions.best_path(*arguments).reshape(first.shape), first)

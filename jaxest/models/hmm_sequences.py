@@ -6,11 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxest.core.columns import as_arrays
 from jaxest.core.errors import DataError
-from jaxest.core.frames import as_table, is_frame, values_of
-from jaxest.runtime.batch import take
-from jaxest.runtime.tracing import is_array, namespace
+from jaxest.extend import as_arrays, as_table, is_array, is_frame, namespace, take, values_of
 
 
 class Sequences(NamedTuple):

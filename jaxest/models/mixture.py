@@ -10,16 +10,14 @@ import numpy as np
 from jax import Array
 
 from jaxest.core.constraints import simplex
-from jaxest.core.frames import collected, in_order, is_frame, names_of
 from jaxest.core.latent_domains import Finite
 from jaxest.core.model import param
-from jaxest.core.problem import Problem
+from jaxest.extend import apply, collected, in_order, is_frame, names_of, vectorised
 from jaxest.models import mixture_collapse
 from jaxest.models.hmm_recursions import log_sum, safe_log
 from jaxest.models.mixture_arguments import as_components
-from jaxest.models.mixture_base import Labelled, given_model
+from jaxest.models.mixture_base import Labelled
 from jaxest.models.mixture_starts import started
-from jaxest.numerics.vector_math import vectorised
 
 _DELEGATED = ("sample", "expected_value", "log_cdf", "log_sf", "in_support")
 
@@ -163,13 +161,12 @@ class Mixture(Labelled):
 
     def responsibilities(self, data: Any) -> Any:
         """The probability that each row came from each component: (rows, k)."""
-        problem, shares = self._apply(_responsibilities, data)
-        return shares[: problem.rows if problem.length is None else int(problem.length)]
+        return apply(_responsibilities, self, data)
 
     def labels(self, data: Any) -> Any:
         """The most probable component of each row."""
         return self.responsibilities(data).argmax(-1)
 
 
-def _responsibilities(problem: Problem) -> Array:
-    return jax.nn.softmax(jax.vmap(given_model(problem)._joint)(problem.data()))
+def _responsibilities(model: Mixture, data: Any) -> Array:
+    return jax.nn.softmax(jax.vmap(model._joint)(data))

@@ -6,17 +6,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxest.core.constraints import Correlation, PositiveDefinite
-from jaxest.core.errors import ModelError, check_count, listing
-from jaxest.core.hooks import is_rowwise
-from jaxest.core.layout import Field, fields_of, params_of, with_params
+from jaxest.core.constraints import correlation, positive_definite
+from jaxest.core.errors import ModelError
 from jaxest.core.model import Model
+from jaxest.extend import (
+    Field,
+    check_count,
+    fields_of,
+    is_array,
+    is_tracer,
+    listing,
+    namespace,
+    params_of,
+    with_params,
+)
 from jaxest.models.families import MultivariateNormal, Normal
 from jaxest.models.families.base import Multivariate
 from jaxest.models.gaussian import DiagonalNormal, Gaussians, Normals
 from jaxest.models.mixture_components import Assortment, Components, Stack
 from jaxest.models.regression import Regression
-from jaxest.runtime.tracing import is_array, is_tracer, namespace
 
 _COVARIANCES = ("full", "tied", "diagonal", "spherical")
 
@@ -56,7 +64,8 @@ def _check(model: Any) -> None:
     if not isinstance(model, Model):
         hint = f" Create one: {model.__name__}()." if isinstance(model, type) else ""
         raise ModelError(f"A component must be an instance of jx.Model, not {model!r}.{hint}")
-    if not (is_rowwise(model) and model.defines("log_prob")):
+    whole = model.defines("log_likelihood") or model.defines("log_likelihood_terms")
+    if whole or not model.defines("log_prob"):
         raise ModelError(f"A component needs log_prob(row), which {type(model).__name__} lacks.")
 
 
@@ -124,7 +133,7 @@ def _restricted(family: Any, covariance: str) -> tuple[Any, tuple[str, ...]]:
 
 def _least_rank(family: Any, field: Field) -> int:
     """The number of axes that one component's value has at least."""
-    if isinstance(field.constraint, (PositiveDefinite, Correlation)):
+    if field.constraint in (positive_definite, correlation):
         return max(len(field.shape), 2)
     return max(len(field.shape), not field.constraint.elementwise or _is_vector(family, field.name))
 

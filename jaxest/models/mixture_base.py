@@ -1,17 +1,12 @@
 """What a mixture and a hidden Markov model share: k components, and labels for new data."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxest.core.errors import DataError, ModelError, check_count, listing
-from jaxest.core.faults import describe_data
-from jaxest.core.intake import take_in
-from jaxest.core.layout import params_of
+from jaxest.core.errors import ModelError
 from jaxest.core.model import Model, inner
-from jaxest.core.problem import Problem
+from jaxest.extend import check_count, params_of
 from jaxest.models.mixture_components import Components, Stack
-from jaxest.runtime.kernels import call
-from jaxest.runtime.tracing import tracing
 
 _RESTARTS = 10
 
@@ -64,17 +59,3 @@ class Labelled(Model):
 
     def element_labels(self) -> Mapping[str, Sequence[str]]:
         return self.parts.element_labels()
-
-    def _apply(self, kernel: Callable[[Problem], Any], data: Any) -> tuple[Problem, Any]:
-        """Run a kernel on data that are read and checked as those of a fit are."""
-        if unset := [name for name, value in params_of(self).items() if value is None]:
-            raise DataError(f"The model needs a value for {listing(unset)}. Use fit.model.")
-        problem = take_in(self, data).batch.groups[0]
-        if not tracing() and (fault := describe_data(problem)):
-            raise DataError(fault)
-        return problem, call(kernel, problem)
-
-
-def given_model(problem: Problem) -> Any:
-    """The problem's model, at the values that it came with."""
-    return problem.model(problem.layout.unravel(problem.values))

@@ -6,9 +6,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxest.core.errors import rows_named
+from jaxest.extend import call_current, rows_named
 from jaxest.models.mixture_components import Components
-from jaxest.runtime.kernels import call_current
 
 
 def _log_probs(components: Components, rows: Any) -> Array:

@@ -13,9 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxest.core.errors import DataError, ModelError
-from jaxest.core.layout import fields_of, params_of, with_params
-from jaxest.core.links import link
 from jaxest.core.model import Model, inner
+from jaxest.extend import fields_of, link, params_of, with_params
 
 _EXACT_MATCHING = 5  # up to this many components, every permutation is tried
 

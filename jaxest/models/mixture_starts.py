@@ -10,15 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest.core.layout import Layout, Params, fields_of, params_of, with_params
+from jaxest.extend import (
+    cholesky_pair,
+    fields_of,
+    gradient,
+    is_interior,
+    params_of,
+    rough_maximum,
+    take,
+    unconstrained,
+    with_params,
+)
 from jaxest.models.mixture_components import Components, Stack, row_density
-from jaxest.numerics.jaxprs import equations
-from jaxest.runtime.batch import take
-from jaxest.solvers.control import choose
-from jaxest.solvers.derivatives import expand
-from jaxest.solvers.linalg import cholesky_pair
-from jaxest.solvers.newton import maximise
-from jaxest.solvers.newton_state import Options, Outcome
 
 _MOST_ROWS = 2048
 _CLUSTER_ROWS = 512
@@ -54,11 +57,11 @@ def started(components: Components, rows: Any, key: Array) -> tuple[Components, 
     members = (labels[None] == np.arange(k)[:, None]).astype(float)
     shares = (members.sum(1) + 1) / (size + k)
 
-    def on_cluster(blank: Any, pooled: Any, member: Array, possible: Any = 1) -> Params:
+    def on_cluster(blank: Any, pooled: Any, member: Array, possible: Any = 1) -> dict[str, Array]:
         weights = lambda blend: possible * (member + blend * jnp.maximum(member.mean(), 1 / size))
         tries, valid = jax.vmap(lambda b: _fitted(blank, pooled, rows, weights(b), key))(_BLENDS)
         best = take(tries, jnp.argmax(valid))
-        return choose(valid.any(), best, params_of(pooled))
+        return jax.tree.map(lambda a, b: jnp.where(valid.any(), a, b), best, params_of(pooled))
 
     if not stack:
         found = map(on_cluster, blanks, pooled, members, possible)
@@ -102,7 +105,9 @@ def _thinned(rows: Any) -> Any:
     return take(rows, index)
 
 
-def _fitted(blank: Any, hint: Any, rows: Any, weights: Array, key: Array) -> tuple[Params, Array]:
+def _fitted(
+    blank: Any, hint: Any, rows: Any, weights: Array, key: Array
+) -> tuple[dict[str, Array], Array]:
     """One component's parameters for the weighted rows, and whether they are usable."""
     if not params_of(hint):
         return {}, jnp.array(True)
@@ -115,32 +120,11 @@ def _fitted(blank: Any, hint: Any, rows: Any, weights: Array, key: Array) -> tup
         gaps = {n: x for n, x in params_of(hint).items() if n not in params_of(model)}
         model = with_params(hint, gaps | params_of(model))
     else:
-        model, peak = _maximised(completed(hint, rows, key), rows)
+        loglik = lambda model: jnp.sum(jax.vmap(lambda row: row_density(model, row))(rows))
+        model, peak = rough_maximum(loglik, completed(hint, rows, key))
         found &= peak
-    layout = Layout(model)
-    values = layout.ravel(params_of(model))
-    usable = jnp.isfinite(layout.unconstrain(values)).all()
-    return layout.unravel(values), found & usable
-
-
-def _maximised(model: Any, rows: Any) -> tuple[Any, Array]:
-    """A rough maximum likelihood fit, for a model that has no `start`."""
-    layout = Layout(model)
-    values = layout.ravel(params_of(model))
-    at = lambda free: with_params(model, layout.constrain(free, values))
-    loglik = lambda free: jnp.sum(jax.vmap(lambda row: row_density(at(free), row))(rows))
-    free = layout.evaluable(values)
-    mode = _mode(loglik, free)
-    evaluate = lambda point, basis: expand(loglik, point, basis, mode)
-    ascent = maximise(evaluate, free, Options(layout.logarithmic, 100, 1e-2))
-    return at(ascent.point), ascent.outcome == Outcome.PEAK
-
-
-def _mode(fn: Any, point: Array) -> Any:
-    names = {equation.primitive.name for equation in equations(jax.make_jaxpr(fn)(point).jaxpr)}
-    if "custom_vjp_call" in names:
-        return "reverse"
-    return "forward" if "while" in names or len(point) <= 3 else "mixed"
+    params = {name: jnp.asarray(x, float) for name, x in params_of(model).items()}
+    return params, found & is_interior(model)
 
 
 def _standardised(x: Array) -> Array:
@@ -154,15 +138,11 @@ def _standardised(x: Array) -> Array:
 
 def _scores(model: Any, rows: Any) -> Array:
     """How each row pulls on each parameter; with very many parameters, how well it fits."""
-    layout = Layout(model)
-    values = layout.ravel(params_of(model))
-    density = lambda u, row: row_density(with_params(model, layout.constrain(u, values)), row)
-    free = layout.evaluable(values)
-    if not 0 < layout.free_size <= _MOST_SCORES:
+    free, at = unconstrained(model)
+    density = lambda u, row: row_density(at(u), row)
+    if not 0 < len(free) <= _MOST_SCORES:
         return jax.vmap(density, (None, 0))(free, rows)[:, None]
-    row = take(rows, 0)
-    reverse = _mode(lambda u: density(u, row), free) == "reverse"
-    return jax.vmap((jax.grad if reverse else jax.jacfwd)(density), (None, 0))(free, rows)
+    return jax.vmap(lambda row: gradient(lambda u: density(u, row), free))(rows)
 
 
 def _features(pooled: list[Any], rows: Any) -> list[tuple[Array, bool]]:

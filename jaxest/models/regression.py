@@ -12,11 +12,18 @@ import numpy as np
 from jax import Array
 
 from jaxest.core.constraints import real
-from jaxest.core.errors import DataError, ModelError, listing
-from jaxest.core.frames import as_table, check_indexes, shape_of
-from jaxest.core.layout import fields_of, params_of
+from jaxest.core.errors import DataError, ModelError
 from jaxest.core.model import const, inner
-from jaxest.core.preparation import pooled
+from jaxest.extend import (
+    as_table,
+    check_indexes,
+    fields_of,
+    listing,
+    namespace,
+    params_of,
+    pooled,
+    shape_of,
+)
 from jaxest.models import formula as formulas
 from jaxest.models.censored_data import points_of
 from jaxest.models.families import Categorical, Normal
@@ -33,7 +40,6 @@ from jaxest.models.wrapper import (
     per_row,
     start,
 )
-from jaxest.runtime.tracing import namespace
 
 _MAIN = ("loc", "mean", "rate", "p", "probs", "scale")  # what a formula explains by default
 _LINKED = "linked"  # stands in the family for a parameter, so that it is not estimated
@@ -199,7 +205,7 @@ class Regression(Wrapper):
     def sample(self, key: Array, row: Any = None) -> Any:
         family = self.given(row)
         if isinstance(family, Wrapper):
-            return self.write(family._sample(key), row)
+            return self.write(family.response_sample(key), row)
         return self.write(family.sample(key, self._family_row(row)), row)
 
     def expected_value(self, row: Any = None) -> Array:
@@ -296,7 +302,7 @@ class Regression(Wrapper):
         family = _with_fields(model.family, dict.fromkeys(self.coef, _LINKED))
         return model.replace(family=family, predictors=tuple(predictors)), table
 
-    def _start(self, responses: Any, data: Any, key: Array) -> Self:
+    def response_start(self, responses: Any, data: Any, key: Array) -> Self:
         """The family's own start for every row; or least squares for a location, if better."""
         designs = {p.name: jax.vmap(p.covariates)(data) for p in self.predictors}
         points = points_of(responses)

@@ -11,7 +11,8 @@ from jax import Array
 from jax.scipy import special
 
 from jaxest.core.constraints import Constraint, positive, real, simplex, unit_interval
-from jaxest.core.errors import ModelError, listing
+from jaxest.core.errors import ModelError
+from jaxest.extend import listing
 from jaxest.numerics.special import log1mexp_of_log, log_ndtr, sigmoid
 
 

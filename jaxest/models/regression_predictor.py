@@ -9,12 +9,11 @@ import numpy as np
 from jax import Array
 
 from jaxest.core.constraints import Constraint
-from jaxest.core.errors import DataError, ModelError, listing
-from jaxest.core.frames import shape_of
+from jaxest.core.errors import DataError, ModelError
+from jaxest.extend import cholesky_pair, dot, listing, shape_of
 from jaxest.models.formula import Encoding, encode
 from jaxest.models.formula_syntax import has_dot
 from jaxest.models.wrapper import per_row
-from jaxest.solvers.linalg import cholesky_pair, dot
 
 
 @dataclasses.dataclass(frozen=True)

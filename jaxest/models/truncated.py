@@ -72,13 +72,13 @@ class Truncated(Wrapper):
     def _inside(self, x: Array) -> Array:
         return jnp.clip(x, self.lower, self.upper) == x
 
-    def _log_prob(self, response: Array) -> Array:
+    def response_log_prob(self, response: Array) -> Array:
         density = self.family.log_prob(response) - log_between(
             self.family, self._floor(), self.upper
         )
         return jnp.where(self._inside(response) | jnp.isnan(response), density, -jnp.inf)
 
-    def _in_support(self, response: Array) -> Array:
+    def response_in_support(self, response: Array) -> Array:
         return self.family.in_support(response) & self._inside(response)
 
     def describe_support(self) -> str:
@@ -105,7 +105,7 @@ class Truncated(Wrapper):
     def defines(self, method: str) -> bool:
         return method == "sample" or super().defines(method)
 
-    def _sample(self, key: Array) -> Array:
+    def response_sample(self, key: Array) -> Array:
         """By inversion, so that limits far in a tail cost nothing more."""
         log_above = -jax.random.exponential(key, jnp.shape(self._log_share(None, None)))
         x = self._quantile(jnp.log(-jnp.expm1(log_above)), log_above)

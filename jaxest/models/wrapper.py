@@ -9,26 +9,33 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxest.core.errors import DataError, ModelError, listing
-from jaxest.core.frames import as_table, collected
+from jaxest.core.errors import DataError, ModelError
 from jaxest.core.model import Model, inner
-from jaxest.core.preparation import reserving
-from jaxest.runtime.tracing import is_array, is_tracer
-
-_DELEGATED = ("sample", "expected_value", "canonical")
+from jaxest.extend import as_table, collected, is_array, is_tracer, listing, reserving
 
 
 class Wrapper(Model):
-    """A model that changes one family, which may itself be a wrapper.
+    """The base of a model that changes one family, which may itself be a wrapper.
 
-    `given` uses up a row's covariates and limits, and `read` finds its response. A subclass then
-    writes the underscored methods for a bare response, as a family would.
+    Define `response_log_prob`, and whichever other `response_` methods apply. They see a bare
+    response, and a `self.family` that is already at the row's covariates and limits. So do
+    `log_cdf` and `log_sf`. Whether the response is `discrete` is the family's answer by default.
+
+    Args:
+        family: The model to change. Its parameters keep their names.
+        response: The response's column, if the data are a table; "y" by default.
+
+    Attributes:
+        applies_last: Whether other wrappers move inside this one, as they do with `Censored`.
+
+    Raises:
+        ModelError: If `family` is not a model with `log_prob`.
     """
 
-    family: Any = inner()
+    family: Any = inner(kw_only=False)
     response: Any = eqx.field(static=True, default=None)
 
-    applies_last: ClassVar[bool] = False  # whether other wrappers move inside this one
+    applies_last: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
         check_family(self.family, type(self).__name__)
@@ -44,18 +51,23 @@ class Wrapper(Model):
 
     def defines(self, method: str) -> bool:
         if method in ("log_cdf", "log_sf"):
-            return has_tails(self.family)
-        return self.family.defines(method) if method in _DELEGATED else super().defines(method)
+            return super().defines(method) and has_tails(self.family)
+        if method == "sample":
+            kind = type(self)
+            own = (kind.sample, kind.response_sample) != (Wrapper.sample, Wrapper.response_sample)
+            return own and self.family.defines(method)
+        needs_family = method in ("expected_value", "canonical")
+        return super().defines(method) and (not needs_family or self.family.defines(method))
 
     def given(self, row: Any) -> Any:
-        """The distribution of the response at this row's covariates and limits."""
+        """The distribution of the response at the covariates and limits in `row`."""
         family = given(self.family, row)
         if applies_last(family):
             return family.replace(family=self.replace(family=family.family).given(row))
         return self.replace(family=family, response=None)
 
     def read(self, row: Any, name: Any = None) -> Any:
-        """The response in a row. `name` is what an outer wrapper calls it."""
+        """The response in `row`. `name` is what an outer wrapper calls it."""
         name = name or self.response
         if isinstance(self.family, Wrapper):
             return self.family.read(row, name)
@@ -71,7 +83,7 @@ class Wrapper(Model):
         return row
 
     def write(self, draw: Any, row: Any, name: Any = None) -> Any:
-        """The inverse of `read`: the part of a row that holds a drawn response."""
+        """The inverse of `read`: the part of `row` that holds a `draw`, in the column `name`."""
         name = name or self.response
         if isinstance(self.family, Wrapper):
             return self.family.write(draw, row, name)
@@ -82,31 +94,42 @@ class Wrapper(Model):
         return {name: draw} if name else draw
 
     def log_prob(self, row: Any) -> Array:
-        return self.given(row)._log_prob(self.read(row))
+        return self.given(row).response_log_prob(self.read(row))
 
     def in_support(self, row: Any) -> Array:
-        return self.given(row)._in_support(self.read(row))
+        return self.given(row).response_in_support(self.read(row))
 
     def sample(self, key: Array, row: Any = None) -> Any:
-        return self.write(self.given(row)._sample(key), row)
+        return self.write(self.given(row).response_sample(key), row)
 
     def start(self, data: Any, key: Array) -> Self:
-        return self._start(self.read(data), data, key)
+        return self.response_start(self.read(data), data, key)
 
-    def _log_prob(self, response: Any) -> Array:
-        raise NotImplementedError
+    def response_log_prob(self, response: Any) -> Array:
+        """The log density of one `response`, a scalar."""
+        raise self._lacks("response_log_prob(response)")
 
-    def _in_support(self, response: Any) -> Array:
-        raise NotImplementedError
+    def response_in_support(self, response: Any) -> Array:
+        """Whether one `response` is possible under some parameters. By default any is."""
+        return jnp.array(True)
 
-    def _sample(self, key: Array) -> Any:
-        raise NotImplementedError
+    def response_sample(self, key: Array) -> Any:
+        """One response, drawn with the JAX `key`."""
+        raise self._lacks("response_sample(key)")
 
-    def _start(self, responses: Any, data: Any, key: Array) -> Self:
+    def response_start(self, responses: Any, data: Any, key: Array) -> Self:
+        """The model with starting values. By default the family starts from `responses`.
+
+        Args:
+            responses: The response of each row. If a `Censored` is inside, their `point()` gives
+                a value for each.
+            data: The rows themselves, for a family that has covariates.
+            key: The JAX key of this restart.
+        """
         return self.replace(family=start(self.family, responses, data, key))
 
     def roles(self, table: Mapping[str, Any], name: Any = None) -> set[Any]:
-        """The columns that are not covariates: the response, its limits and the like."""
+        """The columns of `table` that are not covariates: the response `name` and its limits."""
         name = name or self.response
         if isinstance(self.family, Wrapper):
             return self.family.roles(table, name)
@@ -130,9 +153,6 @@ class Wrapper(Model):
 
     def canonical(self, like: Self | None = None) -> Self:
         return self.replace(family=self.family.canonical(like and like.family))
-
-    def describe_support(self) -> str | None:
-        return self.family.describe_support()
 
     def element_labels(self) -> Mapping[str, Sequence[str]]:
         return self.family.element_labels()
@@ -192,7 +212,7 @@ def given(family: Any, row: Any) -> Any:
 def start(family: Any, responses: Any, data: Any, key: Array) -> Any:
     """The family's start, from responses that an outer wrapper has already read."""
     if isinstance(family, Wrapper):
-        return family._start(responses, data, key)
+        return family.response_start(responses, data, key)
     return family.start(responses, key)
 
 

@@ -51,10 +51,10 @@ class ZeroInflated(Wrapper):
         total = jnp.where(present, self.zero + jnp.exp(jnp.where(present, log_rest, 0)), 1)
         return jnp.where(present, jnp.log(total), log_rest)
 
-    def _log_prob(self, response: Array) -> Array:
+    def response_log_prob(self, response: Array) -> Array:
         return self._with_zeros(response == 0, self._parts(response)[1])
 
-    def _in_support(self, response: Array) -> Array:
+    def response_in_support(self, response: Array) -> Array:
         whole = response == jnp.floor(response) if self.discrete else True
         return (response == 0) | (self.family.in_support(response) & whole)
 
@@ -70,7 +70,7 @@ class ZeroInflated(Wrapper):
     def log_sf(self, x: Array) -> Array:
         return self._with_zeros(x < 0, jnp.log1p(-self.zero) + log_sf(self.family, x))
 
-    def _sample(self, key: Array) -> Array:
+    def response_sample(self, key: Array) -> Array:
         first, second = jax.random.split(key)
         draw = self.family.sample(first)
         shape = jnp.broadcast_shapes(jnp.shape(draw), jnp.shape(self.zero))
@@ -79,7 +79,7 @@ class ZeroInflated(Wrapper):
     def expected_value(self, row: Any = None) -> Array:
         return (1 - self.zero) * self.family.expected_value(row)
 
-    def _start(self, responses: Any, data: Any, key: Array) -> Self:
+    def response_start(self, responses: Any, data: Any, key: Array) -> Self:
         points = points_of(responses)
         share = (jnp.sum(points == 0) + 0.5) / (len(points) + 1)
         zero = (0.6 * share if self.discrete else share) if self.zero is None else self.zero

@@ -1,6 +1,6 @@
 """Standard distributions. Each is a model, a prior, and a part for other models."""
 
-from jaxest.models.families.base import Family
+from jaxest.models.families.base import Family, Multivariate
 from jaxest.models.families.counts import NegativeBinomial, Poisson
 from jaxest.models.families.extremes import GEV, Gumbel, Uniform
 from jaxest.models.families.multivariate import MultivariateNormal
@@ -12,5 +12,6 @@ from jaxest.models.families.trials import Bernoulli, BetaBinomial, Binomial, Cat
 __all__ = [
     "GEV", "Bernoulli", "Beta", "BetaBinomial", "Binomial", "Categorical", "Cauchy", "Dirichlet",
     "Exponential", "Family", "Gamma", "Gumbel", "InverseGamma", "LogNormal", "Logistic",
-    "MultivariateNormal", "NegativeBinomial", "Normal", "Poisson", "StudentT", "Uniform", "Weibull",
+    "Multivariate", "MultivariateNormal", "NegativeBinomial", "Normal", "Poisson", "StudentT",
+    "Uniform", "Weibull",
 ]  # fmt: skip

@@ -8,16 +8,31 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from jaxest.core.columns import as_column
-from jaxest.core.errors import DataError, ModelError, listing
-from jaxest.core.frames import Unreadable, as_table, check_indexes, collected
+from jaxest.core.errors import DataError, ModelError
 from jaxest.core.model import Model
-from jaxest.numerics.special.incomplete import with_ends
-from jaxest.runtime.tracing import is_array, is_tracer, namespace
+from jaxest.extend import (
+    Unreadable,
+    as_column,
+    as_table,
+    check_indexes,
+    collected,
+    is_array,
+    is_tracer,
+    listing,
+    namespace,
+)
+from jaxest.extend.special import with_ends
 
 
 class Family(Model):
-    """A distribution whose parameters broadcast against each other and against the data."""
+    """The base of a distribution whose parameters broadcast against each other and the data.
+
+    Define `log_prob`, and whichever other hooks of `Model` apply. A family is continuous unless
+    it sets `discrete = True`.
+
+    Attributes:
+        support: What `in_support` requires, in words for error messages.
+    """
 
     discrete: ClassVar[bool] = False
     support: ClassVar[str] = "a finite number"
@@ -25,8 +40,12 @@ class Family(Model):
     def describe_support(self) -> str:
         return self.support
 
-    def _value(self, row: Any) -> Array:
-        """The row as an array of floats. A table with one column stands for that column."""
+    def as_value(self, row: Any) -> Array:
+        """`row` as an array of floats. A table with one column stands for that column.
+
+        Raises:
+            DataError: If the row has several columns.
+        """
         if isinstance(row, Mapping):
             if len(row) != 1:
                 raise DataError(
@@ -44,23 +63,31 @@ class Family(Model):
         fields = dataclasses.fields(self)
         return {f.name: getattr(self, f.name) for f in fields if "constraint" in f.metadata}
 
-    def _shape(self) -> tuple[int, ...]:
+    def batch_shape(self) -> tuple[int, ...]:
         """The shape of a draw, if each parameter is a number for each element."""
-        return jnp.broadcast_shapes(*map(jnp.shape, self._set_parameters()))
+        return jnp.broadcast_shapes(*map(jnp.shape, self.require_parameters()))
 
-    def _set_parameters(self) -> list[Array]:
+    def require_parameters(self) -> list[Array]:
+        """The parameters, in the order of their fields.
+
+        Raises:
+            ModelError: If one is unset.
+        """
         parameters = self._parameters()
         if unset := [name for name, value in parameters.items() if value is None]:
             raise ModelError(f"{type(self).__name__} needs a value for {listing(unset)}.")
         return list(parameters.values())
 
-    def _fill(self, **proposals: Any) -> Self:
-        """The model with these values for the parameters that are unset."""
+    def fill_unset(self, **proposals: Any) -> Self:
+        """The model with `proposals` for the parameters that are unset, as `start` needs."""
         return self.replace(**{k: v for k, v in proposals.items() if getattr(self, k) is None})
 
 
 class Multivariate(Family):
-    """A family whose rows are vectors."""
+    """The base of a family whose rows are vectors.
+
+    A table is read as a matrix, and an `HMM` takes the last axis for variables and not for steps.
+    """
 
     # The columns that the entries came from. Empty if any table is to be read by position.
     variables: tuple[Any, ...] | None = eqx.field(
@@ -69,11 +96,10 @@ class Multivariate(Family):
     reserved: frozenset[str] = eqx.field(static=True, default=frozenset(), repr=False, kw_only=True)
 
     def reserve_columns(self, names: frozenset[str]) -> Self:
-        """The family, told that these columns are not entries of its vector."""
         return self if self.variables else self.replace(reserved=self.reserved | names)
 
     def pool_structure(self, versions: Sequence[Self]) -> Self:
-        """The family for a batch, whose datasets are matched by name if they have the same."""
+        # The datasets are matched by name if they have the same columns.
         named = len({frozenset(version.variables or ()) for version in versions}) == 1
         return self.replace(variables=versions[0].variables if named else ())
 
@@ -103,9 +129,13 @@ class Multivariate(Family):
         model = model.replace(variables=names) if self.variables is None else model
         return model, namespace().stack(columns, -1)
 
-    def _vector(self, row: Any, like: Array) -> Array:
-        """The row as an array whose last axis is as long as that of `like`."""
-        x = self._value(row)
+    def as_vector(self, row: Any, like: Array) -> Array:
+        """`row` as an array whose last axis is as long as that of the parameter `like`.
+
+        Raises:
+            DataError: If the lengths differ.
+        """
+        x = self.as_value(row)
         if x.shape[-1:] != jnp.shape(like)[-1:] or not x.ndim:
             raise DataError(
                 f"The parameters of {type(self).__name__} describe vectors of shape "
@@ -113,9 +143,13 @@ class Multivariate(Family):
             )
         return x
 
-    def _vectors(self, data: Any) -> Array:
-        """The data as an array with a vector in each row."""
-        x = self._value(data)
+    def as_vectors(self, data: Any) -> Array:
+        """`data` as an array of shape (rows, variables).
+
+        Raises:
+            DataError: If it has fewer axes.
+        """
+        x = self.as_value(data)
         if x.ndim < 2:
             raise DataError(f"{type(self).__name__} needs data of shape (rows, variables).")
         return x
@@ -125,7 +159,7 @@ class Continuous(Family):
     """A family on an interval that does not depend on its parameters."""
 
     def in_support(self, row: Any) -> Array:
-        x = self._value(row)
+        x = self.as_value(row)
         return (self.support_bounds[0] < x) & (x < self.support_bounds[1])
 
     def log_cdf(self, x: Any) -> Array:
@@ -135,8 +169,8 @@ class Continuous(Family):
         return self._bounded_tail(x, upper=True)
 
     def _bounded_tail(self, row: Any, upper: bool) -> Array:
-        self._set_parameters()
-        x = self._value(row)
+        self.require_parameters()
+        x = self.as_value(row)
         below, above = x <= self.support_bounds[0], x >= self.support_bounds[1]
         inside = self._log_tail(jnp.where(below | above, self._inner_point(), x), upper)
         return with_ends(inside, below, above, upper)

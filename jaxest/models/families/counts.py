@@ -9,11 +9,11 @@ from jax import Array
 
 from jaxest.core.constraints import positive
 from jaxest.core.model import param
+from jaxest.extend.special import Point, Tails, half_deviance_at_log, log_gamma_tail, with_ends
 from jaxest.models.families.base import Family, given, mean
 from jaxest.models.families.draws import draw_poisson, draw_unit_gamma
 from jaxest.models.families.masses import is_not_count, log_peak, negative_binomial
-from jaxest.numerics.special.elementary import half_deviance, half_deviance_at_log
-from jaxest.numerics.special.incomplete import Point, Tails, log_gamma_tail, with_ends
+from jaxest.numerics.special import half_deviance
 
 
 class Count(Family):
@@ -23,16 +23,16 @@ class Count(Family):
     support: ClassVar[str] = "a count: a whole number that is not negative"
 
     def log_prob(self, row: Any) -> Array:
-        self._set_parameters()
+        self.require_parameters()
         return self._within(row, self._log_mass)
 
     def _within(self, row: Any, log_mass: Callable[[Array], Array]) -> Array:
-        x = self._value(row)
+        x = self.as_value(row)
         outside = is_not_count(x)
         return jnp.where(outside, -jnp.inf, log_mass(jnp.where(outside, 0, x)))
 
     def in_support(self, row: Any) -> Array:
-        x = self._value(row)
+        x = self.as_value(row)
         return ~(is_not_count(x) | jnp.isnan(x))
 
     def log_cdf(self, x: Any) -> Array:
@@ -42,8 +42,8 @@ class Count(Family):
         return self._bounded_tail(x, upper=True)
 
     def _bounded_tail(self, row: Any, upper: bool) -> Array:
-        self._set_parameters()
-        x = jnp.floor(self._value(row))
+        self.require_parameters()
+        x = jnp.floor(self.as_value(row))
         below, above = x < 0, x == jnp.inf
         return with_ends(self._log_tail(jnp.where(below | above, 0, x), upper), below, above, upper)
 
@@ -71,16 +71,16 @@ class Poisson(Count):
         return log_gamma_tail(x + 1, self.rate, not upper)
 
     def sample(self, key: Array, row: Any = None) -> Array:
-        return draw_poisson(key, *self._set_parameters())
+        return draw_poisson(key, *self.require_parameters())
 
     def expected_value(self, row: Any = None) -> Array:
         return self.rate
 
     def start(self, data: Any, key: Array) -> Self:
-        return self._fill(rate=mean(self._value(data)))
+        return self.fill_unset(rate=mean(self.as_value(data)))
 
     def expected_stats(self, row: Any) -> tuple[Array, Array]:
-        x = self._value(row)
+        x = self.as_value(row)
         return jnp.ones_like(x), x
 
     def m_step(self, stats: tuple[Array, Array]) -> Self:
@@ -116,17 +116,17 @@ class NegativeBinomial(Count):
 
     def sample(self, key: Array, row: Any = None) -> Array:
         first, second = jax.random.split(key)
-        frailty = draw_unit_gamma(first, self.dispersion, self._shape())
+        frailty = draw_unit_gamma(first, self.dispersion, self.batch_shape())
         return draw_poisson(second, self.mean * frailty)
 
     def expected_value(self, row: Any = None) -> Array:
-        return jnp.broadcast_to(self.mean, self._shape())
+        return jnp.broadcast_to(self.mean, self.batch_shape())
 
     def start(self, data: Any, key: Array) -> Self:
-        x = self._value(data)
+        x = self.as_value(data)
         centre = given(self.mean, mean(x))
         excess = mean((x - centre) ** 2 - x) / centre**2
         # A start far nearer to zero than its own error would lie on a plateau.
-        return self._fill(
+        return self.fill_unset(
             mean=centre, dispersion=jnp.maximum(excess, 0.5 / (centre * len(x) ** 0.5))
         )

@@ -12,11 +12,10 @@ from scipy.special import zeta
 
 from jaxest.core.constraints import positive
 from jaxest.core.model import param
+from jaxest.extend.special import horner, with_ends
 from jaxest.models.families.base import Continuous, given, mean, quantiles, spread
 from jaxest.models.families.real import LocationScale
 from jaxest.numerics.special import expm1_ratio, log1mexp_of_log, log1p_ratio
-from jaxest.numerics.special.elementary import horner
-from jaxest.numerics.special.incomplete import with_ends
 
 
 def _gumbel_density(z: Array) -> Array:
@@ -47,10 +46,10 @@ class Gumbel(LocationScale):
         return self.loc + np.euler_gamma * self.scale
 
     def start(self, data: Any, key: Array) -> Self:
-        x = self._value(data)
+        x = self.as_value(data)
         centre = given(self.loc, mean(x))
         scale, least = given(self.scale, spread(x - centre) * math.sqrt(6) / math.pi), jnp.min(x, 0)
-        return self._fill(
+        return self.fill_unset(
             loc=least - scale * jnp.log(mean(jnp.exp((least - x) / scale))), scale=scale
         )
 
@@ -93,7 +92,7 @@ class GEV(LocationScale):
 
     def start(self, data: Any, key: Array) -> Self:
         # Between quantiles that are evenly spaced for the Gumbel, the gaps grow geometrically.
-        x, reduced = self._value(data), np.array([-0.75, 0.5, 1.75])
+        x, reduced = self.as_value(data), np.array([-0.75, 0.5, 1.75])
         least, low, middle, high, most = quantiles(x, [0, *np.exp(-np.exp(-reduced)), 1])
         shape = jnp.log((high - middle) / (middle - low)) / 1.25
         shape = given(self.shape, jnp.where(jnp.isfinite(shape), jnp.maximum(shape, -0.5), 0))
@@ -112,7 +111,7 @@ class GEV(LocationScale):
         else:
             loc = loc + (jnp.where(shape > 0, least, most) - loc) * (1 - 1 / excess)
         scale = jnp.maximum(scale, (least - loc) / _unreduced(-3.0, shape))
-        return self._fill(loc=loc, scale=scale, shape=shape)
+        return self.fill_unset(loc=loc, scale=scale, shape=shape)
 
 
 def _unreduced(reduced: Any, shape: Array) -> Array:
@@ -128,7 +127,7 @@ class Uniform(Continuous):
     high: Array = param()
 
     def log_prob(self, row: Any) -> Array:
-        (low, high), x = self._set_parameters(), self._value(row)
+        (low, high), x = self.require_parameters(), self.as_value(row)
         inside = jnp.where(jnp.isnan(x), x, -jnp.log(high - low))
         return jnp.where((x < low) | (x > high), -jnp.inf, inside)
 
@@ -139,14 +138,14 @@ class Uniform(Continuous):
         return with_ends(-jnp.log1p(rest / share), below, above, upper)
 
     def sample(self, key: Array, row: Any = None) -> Array:
-        return jax.random.uniform(key, self._shape(), minval=self.low, maxval=self.high)
+        return jax.random.uniform(key, self.batch_shape(), minval=self.low, maxval=self.high)
 
     def expected_value(self, row: Any = None) -> Array:
         return (self.low + self.high) / 2
 
     def start(self, data: Any, key: Array) -> Self:
-        x = self._value(data)
+        x = self.as_value(data)
         low, high = given(self.low, jnp.min(x, 0)), given(self.high, jnp.max(x, 0))
         # The margin covers the rows that a start is not shown, and keeps it off the edge.
         margin = jnp.where(high > low, (high - low) * 20 / (len(x) + 20), jnp.abs(high) + 1)
-        return self._fill(low=low - margin, high=high + margin)
+        return self.fill_unset(low=low - margin, high=high + margin)

@@ -4,14 +4,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest.numerics.special import half_deviance, log_sigmoid, sigmoid
-from jaxest.numerics.special.elementary import (
+from jaxest.extend.special import (
     LOG_ROOT_TWO_PI,
     log1p_excess_given,
+    looping,
     sigmoid_complement,
+    stirling_error_at_reciprocal,
+    stirling_error_beyond_one,
+    with_slopes,
 )
-from jaxest.numerics.special.gamma import stirling_error_at_reciprocal, stirling_error_beyond_one
-from jaxest.numerics.special.rules import looping, with_slopes
+from jaxest.numerics.special import half_deviance, log_sigmoid, sigmoid
 
 
 def is_not_count(x: Array) -> Array:

@@ -8,13 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxest.core.columns import read
-from jaxest.core.constraints import cholesky, positive_definite
+from jaxest.core.constraints import positive_definite
 from jaxest.core.model import param
+from jaxest.extend import cholesky, cholesky_pair, is_array, is_tracer, read
+from jaxest.extend.special import LOG_ROOT_TWO_PI
 from jaxest.models.families.base import Multivariate, given
-from jaxest.numerics.special.elementary import LOG_ROOT_TWO_PI
-from jaxest.runtime.tracing import is_array, is_tracer
-from jaxest.solvers.linalg import cholesky_pair
 
 
 def _whitener(cov: Array) -> Array:
@@ -61,8 +59,8 @@ class MultivariateNormal(Multivariate):
 
     def _observed(self, row: Any) -> tuple[Array, Array | None, Array]:
         """The deviations, which are seen (None for all), and the whitener of those seen."""
-        loc, cov = self._set_parameters()
-        x = self._vector(row, cov)
+        loc, cov = self.require_parameters()
+        x = self.as_vector(row, cov)
         if not (self.incomplete or _has_nan(x)):
             return x - loc, None, _whitener(cov)
         seen = ~jnp.isnan(x)
@@ -77,18 +75,18 @@ class MultivariateNormal(Multivariate):
         return log_scale - size * LOG_ROOT_TWO_PI - jnp.sum(_times(gap, whitener) ** 2, -1) / 2
 
     def in_support(self, row: Any) -> Array:
-        return ~jnp.isinf(self._value(row)).any(-1)
+        return ~jnp.isinf(self.as_value(row)).any(-1)
 
     def sample(self, key: Array, row: Any = None) -> Array:
         noise = jax.random.normal(key, self.expected_value().shape)
         return self.loc + _times(noise, cholesky(self.cov).mT)
 
     def expected_value(self, row: Any = None) -> Array:
-        loc, cov = self._set_parameters()
+        loc, cov = self.require_parameters()
         return jnp.broadcast_to(loc, jnp.broadcast_shapes(jnp.shape(loc), cov.shape[:-1]))
 
     def start(self, data: Any, key: Array) -> Self:
-        x = self._vectors(data)
+        x = self.as_vectors(data)
         seen = ~jnp.isnan(x)
         counts = jnp.maximum(jnp.sum(seen, 0), 1)
         loc = given(self.loc, jnp.sum(jnp.where(seen, x, 0), 0) / counts)
@@ -98,7 +96,7 @@ class MultivariateNormal(Multivariate):
         diagonal = jnp.eye(x.shape[-1]) * jnp.where(variances > 0, variances, 1)[..., None]
         pivots = jnp.diagonal(cholesky(cov), axis1=-2, axis2=-1) ** 2
         regular = (pivots > 100 * jnp.finfo(x.dtype).eps * variances).all()
-        return self._fill(loc=loc, cov=jnp.where(regular, cov, diagonal))
+        return self.fill_unset(loc=loc, cov=jnp.where(regular, cov, diagonal))
 
     def expected_stats(self, row: Any) -> tuple[Array, Array, Array]:
         gap, seen, whitener = self._observed(row)

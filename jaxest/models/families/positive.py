@@ -11,12 +11,10 @@ from jax.scipy.special import gammaln
 
 from jaxest.core.constraints import positive
 from jaxest.core.model import param
+from jaxest.extend.special import log_gamma_peak, log_gamma_tail, log_product, log_product_gap
 from jaxest.models.families.base import Continuous, given, mean, spread
 from jaxest.models.families.real import Normal
 from jaxest.numerics.special import log1mexp, log1mexp_of_log
-from jaxest.numerics.special.elementary import log_product, log_product_gap
-from jaxest.numerics.special.gamma import log_gamma_peak
-from jaxest.numerics.special.incomplete import log_gamma_tail
 
 
 class Positive(Continuous):
@@ -26,8 +24,8 @@ class Positive(Continuous):
     support: ClassVar[str] = "a positive, finite number"
 
     def log_prob(self, row: Any) -> Array:
-        self._set_parameters()
-        x = self._value(row)
+        self.require_parameters()
+        x = self.as_value(row)
         outside = (x <= 0) | (x == jnp.inf)
         at_edge = jnp.where(x == 0, self._log_density_at_zero(), -jnp.inf)
         inside = self._log_density(jnp.where(outside, self._inner_point(), x))
@@ -79,30 +77,30 @@ class Exponential(Positive):
     rate: Array = param(positive)
 
     def log_prob(self, row: Any) -> Array:
-        self._set_parameters()
-        x = self._value(row)
+        self.require_parameters()
+        x = self.as_value(row)
         outside = (x < 0) | (x == jnp.inf)
         return jnp.where(
             outside, -jnp.inf, jnp.log(self.rate) - self.rate * jnp.where(outside, 0, x)
         )
 
     def in_support(self, row: Any) -> Array:
-        return super().in_support(row) | (self._value(row) == 0)
+        return super().in_support(row) | (self.as_value(row) == 0)
 
     def _log_tail(self, x: Array, upper: bool) -> Array:
         return -self.rate * x if upper else log1mexp(-self.rate * x)
 
     def sample(self, key: Array, row: Any = None) -> Array:
-        return jax.random.exponential(key, self._shape()) / self.rate
+        return jax.random.exponential(key, self.batch_shape()) / self.rate
 
     def expected_value(self, row: Any = None) -> Array:
         return 1 / self.rate
 
     def start(self, data: Any, key: Array) -> Self:
-        return self._fill(rate=1 / mean(self._value(data)))
+        return self.fill_unset(rate=1 / mean(self.as_value(data)))
 
     def expected_stats(self, row: Any) -> tuple[Array, Array]:
-        x = self._value(row)
+        x = self.as_value(row)
         return jnp.ones_like(x), x
 
     def m_step(self, stats: tuple[Array, Array]) -> Self:
@@ -126,17 +124,19 @@ class LogNormal(Positive):
         return self._normal()._log_tail(jnp.log(x), upper)
 
     def sample(self, key: Array, row: Any = None) -> Array:
-        self._set_parameters()
+        self.require_parameters()
         return jnp.exp(self._normal().sample(key))
 
     def expected_value(self, row: Any = None) -> Array:
         return jnp.exp(self.loc + self.scale**2 / 2)
 
     def start(self, data: Any, key: Array) -> Self:
-        return self._fill(**self._normal().start(jnp.log(self._value(data)), key)._parameters())
+        return self.fill_unset(
+            **self._normal().start(jnp.log(self.as_value(data)), key)._parameters()
+        )
 
     def expected_stats(self, row: Any) -> tuple[Array, Array, Array]:
-        return self._normal().expected_stats(jnp.log(self._value(row)))
+        return self._normal().expected_stats(jnp.log(self.as_value(row)))
 
     def m_step(self, stats: tuple[Array, Array, Array]) -> Self:
         return self.replace(**self._normal().m_step(stats)._parameters())
@@ -159,14 +159,14 @@ class Gamma(Positive):
         return log_gamma_tail(self.shape, self.rate * x, upper)
 
     def sample(self, key: Array, row: Any = None) -> Array:
-        return _representable(jax.random.gamma(key, self.shape, self._shape()) / self.rate)
+        return _representable(jax.random.gamma(key, self.shape, self.batch_shape()) / self.rate)
 
     def expected_value(self, row: Any = None) -> Array:
         return self.shape / self.rate
 
     def start(self, data: Any, key: Array) -> Self:
-        shape, rate = _gamma_start(self._value(data), self.shape, self.rate)
-        return self._fill(shape=shape, rate=rate)
+        shape, rate = _gamma_start(self.as_value(data), self.shape, self.rate)
+        return self.fill_unset(shape=shape, rate=rate)
 
 
 class InverseGamma(Positive):
@@ -186,7 +186,7 @@ class InverseGamma(Positive):
         return log_gamma_tail(self.shape, self.scale * (1 / x), not upper)
 
     def sample(self, key: Array, row: Any = None) -> Array:
-        return _representable(self.scale / jax.random.gamma(key, self.shape, self._shape()))
+        return _representable(self.scale / jax.random.gamma(key, self.shape, self.batch_shape()))
 
     def expected_value(self, row: Any = None) -> Array:
         return jnp.where(self.shape > 1, self.scale / (self.shape - 1), jnp.inf)
@@ -195,8 +195,8 @@ class InverseGamma(Positive):
         return self.scale / self.shape
 
     def start(self, data: Any, key: Array) -> Self:
-        shape, scale = _gamma_start(1 / self._value(data), self.shape, self.scale)
-        return self._fill(shape=shape, scale=scale)
+        shape, scale = _gamma_start(1 / self.as_value(data), self.shape, self.scale)
+        return self.fill_unset(shape=shape, scale=scale)
 
 
 class Weibull(Positive):
@@ -221,19 +221,19 @@ class Weibull(Positive):
         return -jnp.exp(z) if upper else log1mexp_of_log(z)
 
     def sample(self, key: Array, row: Any = None) -> Array:
-        unit = jax.random.exponential(key, self._shape())
+        unit = jax.random.exponential(key, self.batch_shape())
         return _representable(self.scale * unit ** (1 / self.shape))
 
     def expected_value(self, row: Any = None) -> Array:
         return self.scale * jnp.exp(gammaln(1 + 1 / self.shape))
 
     def start(self, data: Any, key: Array) -> Self:
-        logs = jnp.log(self._value(data))
+        logs = jnp.log(self.as_value(data))
         shape = math.pi / math.sqrt(6) / spread(logs - mean(logs))
         shape = given(self.shape, jnp.where(shape < jnp.inf, shape, 1))
         top = jnp.max(logs, 0)
         scale = jnp.exp(top + jnp.log(mean(jnp.exp(shape * (logs - top)))) / shape)
-        return self._fill(shape=shape, scale=scale)
+        return self.fill_unset(shape=shape, scale=scale)
 
 
 def _representable(x: Array) -> Array:

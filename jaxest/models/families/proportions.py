@@ -8,11 +8,9 @@ from jax import Array
 
 from jaxest.core.constraints import positive
 from jaxest.core.model import param
+from jaxest.extend.special import log_beta_tail, log_gamma_peak, log_product_gap
 from jaxest.models.families.base import Continuous, Multivariate, given, mean
 from jaxest.models.families.positive import gamma_density, power_at_zero
-from jaxest.numerics.special.elementary import log_product_gap
-from jaxest.numerics.special.gamma import log_gamma_peak
-from jaxest.numerics.special.incomplete import log_beta_tail
 
 
 def _concentration_start(x: Array) -> Array:
@@ -42,8 +40,8 @@ class Beta(Continuous):
     b: Array = param(positive)
 
     def log_prob(self, row: Any) -> Array:
-        a, b = self._set_parameters()
-        x = self._value(row)
+        a, b = self.require_parameters()
+        x = self.as_value(row)
         outside = (x <= 0) | (x >= 1)
         safe, total = jnp.where(outside, 0.5, x), a + b
         # The two shares are independent gamma variables, given that their total is one.
@@ -56,19 +54,19 @@ class Beta(Continuous):
         return log_beta_tail(self.a, self.b, x, upper)
 
     def sample(self, key: Array, row: Any = None) -> Array:
-        pair = jnp.stack(jnp.broadcast_arrays(*self._set_parameters()), -1)
+        pair = jnp.stack(jnp.broadcast_arrays(*self.require_parameters()), -1)
         return draw_proportions(key, pair)[..., 0]
 
     def expected_value(self, row: Any = None) -> Array:
         return self.a / (self.a + self.b)
 
     def start(self, data: Any, key: Array) -> Self:
-        x = self._value(data)
+        x = self.as_value(data)
         odds = mean(x) / mean(1 - x)
         if self.a is None and self.b is not None:
-            return self._fill(a=self.b * odds)
+            return self.fill_unset(a=self.b * odds)
         a = given(self.a, _concentration_start(jnp.stack([x, 1 - x], -1))[..., 0])
-        return self._fill(a=a, b=a / odds)
+        return self.fill_unset(a=a, b=a / odds)
 
 
 class Dirichlet(Multivariate):
@@ -79,8 +77,8 @@ class Dirichlet(Multivariate):
     concentration: Array = param(positive)
 
     def log_prob(self, row: Any) -> Array:
-        (concentration,) = self._set_parameters()
-        x = self._vector(row, concentration)
+        (concentration,) = self.require_parameters()
+        x = self.as_vector(row, concentration)
         total = jnp.sum(concentration, -1, keepdims=True)
         parts = gamma_density(concentration, jnp.where(x <= 0, 1, x), total / concentration)
         # A part that is zero adds the limit of its density.
@@ -89,17 +87,17 @@ class Dirichlet(Multivariate):
         return jnp.where(outside, -jnp.inf, jnp.sum(parts, -1) - log_gamma_peak(total[..., 0]))
 
     def in_support(self, row: Any) -> Array:
-        x = self._value(row)
+        x = self.as_value(row)
         return (x > 0).all(-1) & ~_misses_one(x)
 
     def sample(self, key: Array, row: Any = None) -> Array:
-        return draw_proportions(key, *self._set_parameters())
+        return draw_proportions(key, *self.require_parameters())
 
     def expected_value(self, row: Any = None) -> Array:
         return self.concentration / jnp.sum(self.concentration, -1, keepdims=True)
 
     def start(self, data: Any, key: Array) -> Self:
-        return self._fill(concentration=_concentration_start(self._vectors(data)))
+        return self.fill_unset(concentration=_concentration_start(self.as_vectors(data)))
 
 
 def _misses_one(x: Array) -> Array:

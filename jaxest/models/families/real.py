@@ -9,30 +9,33 @@ from jax import Array
 
 from jaxest.core.constraints import positive
 from jaxest.core.model import param
+from jaxest.extend.special import (
+    LOG_ROOT_TWO_PI,
+    Point,
+    Tails,
+    piecewise,
+    stirling_error_at_reciprocal,
+)
 from jaxest.models.families.base import Continuous, given, mean, quantiles, spread
 from jaxest.models.families.draws import draw_unit_gamma
 from jaxest.numerics.special import log1p_excess, log1p_ratio, log_ndtr, log_sigmoid
-from jaxest.numerics.special.elementary import LOG_ROOT_TWO_PI
-from jaxest.numerics.special.gamma import stirling_error_at_reciprocal
-from jaxest.numerics.special.incomplete import Point, Tails
-from jaxest.numerics.special.rules import piecewise
 
 
 class LocationScale(Continuous):
     """A family in which `(x - loc) / scale` has a standard distribution."""
 
     def log_prob(self, row: Any) -> Array:
-        self._set_parameters()
-        x = self._value(row)
+        self.require_parameters()
+        x = self.as_value(row)
         return jnp.where(
             jnp.isinf(x), -jnp.inf, self._log_standard(self._standard(x)) - jnp.log(self.scale)
         )
 
     def sample(self, key: Array, row: Any = None) -> Array:
-        return self._draw(key, self._shape()) * self.scale + self.loc
+        return self._draw(key, self.batch_shape()) * self.scale + self.loc
 
     def expected_value(self, row: Any = None) -> Array:
-        return jnp.broadcast_to(self.loc, self._shape())
+        return jnp.broadcast_to(self.loc, self.batch_shape())
 
     def _standard(self, x: Array) -> Array:
         return (x - self.loc) / self.scale
@@ -57,7 +60,7 @@ class LocationScale(Continuous):
         """Match the median and the quartiles, given the upper one of the standard form."""
         loc = given(self.loc, quartiles[1])
         width = (jnp.abs(quartiles[2] - loc) + jnp.abs(loc - quartiles[0])) / 2
-        return self._fill(
+        return self.fill_unset(
             loc=loc, scale=jnp.where(width > 0, width / upper_quartile, spread(x - loc))
         )
 
@@ -70,8 +73,8 @@ class Normal(LocationScale):
     scale: Array = param(positive)
 
     def log_prob(self, row: Any) -> Array:
-        self._set_parameters()
-        z = self._standard(self._value(row))
+        self.require_parameters()
+        z = self._standard(self.as_value(row))
         return -z * z / 2 - (jnp.log(self.scale) + LOG_ROOT_TWO_PI)
 
     def _log_standard_cdf(self, z: Array) -> Array:
@@ -81,12 +84,12 @@ class Normal(LocationScale):
         return jax.random.normal(key, shape)
 
     def start(self, data: Any, key: Array) -> Self:
-        x = self._value(data)
+        x = self.as_value(data)
         loc = given(self.loc, mean(x))
-        return self._fill(loc=loc, scale=spread(x - loc))
+        return self.fill_unset(loc=loc, scale=spread(x - loc))
 
     def expected_stats(self, row: Any) -> tuple[Array, Array, Array]:
-        gap = self._value(row) - self.loc
+        gap = self.as_value(row) - self.loc
         return jnp.ones_like(gap), gap, gap**2
 
     def m_step(self, stats: tuple[Array, Array, Array]) -> Self:
@@ -113,9 +116,9 @@ class Logistic(LocationScale):
         return jax.random.logistic(key, shape)
 
     def start(self, data: Any, key: Array) -> Self:
-        x = self._value(data)
+        x = self.as_value(data)
         loc = given(self.loc, mean(x))
-        return self._fill(loc=loc, scale=mean(jnp.abs(x - loc)) / math.log(4))
+        return self.fill_unset(loc=loc, scale=mean(jnp.abs(x - loc)) / math.log(4))
 
 
 @piecewise
@@ -144,10 +147,10 @@ class Cauchy(LocationScale):
 
     def expected_value(self, row: Any = None) -> Array:
         """NaN, since the distribution has no mean."""
-        return jnp.full(self._shape(), jnp.nan)
+        return jnp.full(self.batch_shape(), jnp.nan)
 
     def start(self, data: Any, key: Array) -> Self:
-        x = self._value(data)
+        x = self.as_value(data)
         return self._quartile_start(x, quantiles(x, [0.25, 0.5, 0.75]), 1.0)
 
 
@@ -193,11 +196,11 @@ class StudentT(LocationScale):
         return jnp.where(self.df > 1, super().expected_value(), jnp.nan)
 
     def start(self, data: Any, key: Array) -> Self:
-        x = self._value(data)
+        x = self.as_value(data)
         points = quantiles(x, [0.025, 0.25, 0.5, 0.75, 0.975])
         # Curves in 1 / df, matched to how far these quantiles of the t exceed the normal's.
         excess = jnp.log((points[4] - points[0]) / (points[3] - points[1]) / 2.906)
         excess = jnp.where(jnp.isfinite(excess), jnp.maximum(excess, 0.05), 0.2)
         df = given(self.df, 1 / excess + 0.3 / (1 + excess / 10))
         quartile = 0.6745 * jnp.exp((0.38 + 0.025 / df) / df)
-        return self._quartile_start(x, points[1:4], quartile)._fill(df=df)
+        return self._quartile_start(x, points[1:4], quartile).fill_unset(df=df)

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxest.core.columns import read
 from jaxest.core.constraints import positive, simplex, unit_interval
-from jaxest.core.errors import DataError, ModelError, listing
+from jaxest.core.errors import DataError, ModelError
 from jaxest.core.model import const, param
+from jaxest.extend import is_array, is_tracer, listing, read
+from jaxest.extend.special import log_beta_tail, with_ends
 from jaxest.models.families.base import Family, given, mean
 from jaxest.models.families.draws import draw_binomial
 from jaxest.models.families.masses import (
@@ -23,8 +24,6 @@ from jaxest.models.families.masses import (
 )
 from jaxest.models.families.proportions import Beta
 from jaxest.numerics.special import log_sigmoid
-from jaxest.numerics.special.incomplete import log_beta_tail, with_ends
-from jaxest.runtime.tracing import is_array, is_tracer
 
 _MOST_INFERRED = 1000  # a larger code is more likely a label, such as a year
 
@@ -42,38 +41,38 @@ class Bernoulli(Family):
     p: Array = param(unit_interval)
 
     def log_prob(self, row: Any) -> Array:
-        (p,), x = self._set_parameters(), self._value(row)
+        (p,), x = self.require_parameters(), self.as_value(row)
         value = jnp.where(x == 1, jnp.log(jnp.where(x == 1, p, 1)), jnp.log1p((x - 1) * p))
         return jnp.where(is_not_count(x) | (x > 1) | _impossible(p), -jnp.inf, value)
 
     def log_prob_at_logit(self, logit: Any, row: Any) -> Array:
         """`log_prob` at `p = sigmoid(logit)`, whatever the model's own p is."""
-        x = self._value(row)
+        x = self.as_value(row)
         return jnp.where(is_not_count(x) | (x > 1), -jnp.inf, log_sigmoid((2 * x - 1) * logit))
 
     def in_support(self, row: Any) -> Array:
-        x = self._value(row)
+        x = self.as_value(row)
         return (x == 0) | (x == 1)
 
     def log_cdf(self, x: Any) -> Array:
-        x = self._value(x)
+        x = self.as_value(x)
         return with_ends(self.log_prob(jnp.where(jnp.isnan(x), x, 0)), x < 0, x >= 1, upper=False)
 
     def log_sf(self, x: Any) -> Array:
-        x = self._value(x)
+        x = self.as_value(x)
         return with_ends(self.log_prob(jnp.where(jnp.isnan(x), x, 1)), x < 0, x >= 1, upper=True)
 
     def sample(self, key: Array, row: Any = None) -> Array:
-        return (jax.random.uniform(key, self._shape()) < self.p).astype(int)
+        return (jax.random.uniform(key, self.batch_shape()) < self.p).astype(int)
 
     def expected_value(self, row: Any = None) -> Array:
         return self.p
 
     def start(self, data: Any, key: Array) -> Self:
-        return self._fill(p=mean(self._value(data)))
+        return self.fill_unset(p=mean(self.as_value(data)))
 
     def expected_stats(self, row: Any) -> tuple[Array, Array]:
-        x = self._value(row)
+        x = self.as_value(row)
         return x, 1 - x
 
     def m_step(self, stats: tuple[Array, Array]) -> Self:
@@ -91,14 +90,14 @@ class Trials(Family):
         if self.n is not None:
             if isinstance(row, tuple) or (isinstance(row, Mapping) and "trials" in row):
                 raise DataError(f"{type(self).__name__} has n, so the data must not give trials.")
-            return self._value(row), jnp.asarray(self.n, float)
+            return self.as_value(row), jnp.asarray(self.n, float)
         if isinstance(row, Mapping):
             row = row["successes"], row["trials"]
         elif is_array(row) and row.shape[-1:] == (2,):
             row = row[..., 0], row[..., 1]
         if not (isinstance(row, (tuple, list)) and len(row) == 2):
             raise self._lacks_trials()
-        return self._value(row[0]), self._value(row[1])
+        return self.as_value(row[0]), self.as_value(row[1])
 
     def _trials(self, row: Any) -> Array:
         """The trials, from a row that need not have successes."""
@@ -106,7 +105,7 @@ class Trials(Family):
             return jnp.asarray(self.n, float)
         if row is None:
             raise self._lacks_trials()
-        return self._value(row["trials"]) if isinstance(row, Mapping) else self._counts(row)[1]
+        return self.as_value(row["trials"]) if isinstance(row, Mapping) else self._counts(row)[1]
 
     def _lacks_trials(self) -> DataError:
         return DataError(
@@ -115,7 +114,7 @@ class Trials(Family):
         )
 
     def log_prob(self, row: Any) -> Array:
-        self._set_parameters()
+        self.require_parameters()
         return self._within(row, self._log_mass)
 
     def _within(self, row: Any, log_mass: Callable[[Array, Array], Array]) -> Array:
@@ -134,7 +133,7 @@ class Trials(Family):
         return self._bounded_tail(x, upper=True)
 
     def _bounded_tail(self, row: Any, upper: bool) -> Array:
-        self._set_parameters()
+        self.require_parameters()
         x, n = self._counts(row)
         below, above = x < 0, x >= n
         x, n = jnp.where(below | above, 0, jnp.floor(x)), jnp.where(below | above, 1, n)
@@ -142,7 +141,7 @@ class Trials(Family):
 
     def sample(self, key: Array, row: Any = None) -> Any:
         n = self._trials(row)
-        shape = jnp.broadcast_shapes(self._shape(), n.shape)
+        shape = jnp.broadcast_shapes(self.batch_shape(), n.shape)
         successes = self._draw(key, jnp.broadcast_to(n, shape)).astype(int)
         if self.n is not None:
             return successes
@@ -185,7 +184,7 @@ class Binomial(Trials):
 
     def start(self, data: Any, key: Array) -> Self:
         x, n = jnp.broadcast_arrays(*self._counts(data))
-        return self._fill(p=mean(x) / mean(n))
+        return self.fill_unset(p=mean(x) / mean(n))
 
     def expected_stats(self, row: Any) -> tuple[Array, Array]:
         x, n = self._counts(row)
@@ -223,13 +222,13 @@ class BetaBinomial(Trials):
         x, n = jnp.broadcast_arrays(*self._counts(data))
         p = (jnp.sum(x, 0) + 0.5) / (jnp.sum(n, 0) + 1)
         if self.a is None and self.b is not None:
-            return self._fill(a=self.b * p / (1 - p))
+            return self.fill_unset(a=self.b * p / (1 - p))
         pairs = jnp.maximum(mean(n * (n - 1)), 1)
         correlation = mean((x - n * p) ** 2 / (p * (1 - p)) - n) / pairs
         # A start far nearer to zero than its own error would lie on a plateau.
         correlation = jnp.clip(correlation, 0.5 / jnp.sqrt(len(x) * pairs), 0.9)
         a = given(self.a, p * (1 / correlation - 1))
-        return self._fill(a=a, b=a * (1 - p) / p)
+        return self.fill_unset(a=a, b=a * (1 - p) / p)
 
 
 class Categorical(Family):
@@ -267,42 +266,42 @@ class Categorical(Family):
         return self.replace(k=max(version.k or 0 for version in versions) or None)
 
     def _log_total(self, chosen: Array, x: Array) -> Array:
-        (probs,) = self._set_parameters()
+        (probs,) = self.require_parameters()
         some = chosen.any(-1)
         total = jnp.where(some, jnp.sum(jnp.where(chosen, probs, 0), -1), 1)
         return jnp.where(some, jnp.log(total), jnp.where(jnp.isnan(x), x, -jnp.inf))
 
     def log_prob(self, row: Any) -> Array:
-        x = self._value(row)
+        x = self.as_value(row)
         return self._log_total(self._codes() == x[..., None], x)
 
     def log_cdf(self, x: Any) -> Array:
-        x = self._value(x)
+        x = self.as_value(x)
         return self._log_total(self._codes() <= x[..., None], x)
 
     def log_sf(self, x: Any) -> Array:
-        x = self._value(x)
+        x = self.as_value(x)
         return self._log_total(self._codes() > x[..., None], x)
 
     def in_support(self, row: Any) -> Array:
-        x = self._value(row)
+        x = self.as_value(row)
         return ~is_not_count(x) & (x < len(self._codes()))
 
     def describe_support(self) -> str:
         return f"a whole number from 0 to {self._codes()[-1]}"
 
     def sample(self, key: Array, row: Any = None) -> Array:
-        return jax.random.categorical(key, jnp.log(*self._set_parameters())).astype(int)
+        return jax.random.categorical(key, jnp.log(*self.require_parameters())).astype(int)
 
     def expected_value(self, row: Any = None) -> Array:
         return jnp.sum(self.probs * self._codes(), -1)
 
     def start(self, data: Any, key: Array) -> Self:
         counts = jnp.sum(self.expected_stats(data), 0)
-        return self._fill(probs=self.m_step(jnp.maximum(counts, 0.1)).probs)
+        return self.fill_unset(probs=self.m_step(jnp.maximum(counts, 0.1)).probs)
 
     def expected_stats(self, row: Any) -> Array:
-        return (self._codes() == self._value(row)[..., None]).astype(float)
+        return (self._codes() == self.as_value(row)[..., None]).astype(float)
 
     def m_step(self, stats: Array) -> Self:
         return self.replace(probs=stats / jnp.sum(stats, -1, keepdims=True))
