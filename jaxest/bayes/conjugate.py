@@ -47,11 +47,18 @@ def conjugate(
     on_variance: bool = False,
     when: Callable[[Any], bool] = lambda model: True,
 ) -> Callable[[Rule], Rule]:
-    """Add `rule(model, prior, total) -> (posterior, prior_weight)` to the table of updates.
+    """Add a rule to the table of closed-form updates. The evidence follows from the densities.
 
-    `total(fn)` is the weighted sum of `fn(row)` over the rows. The rule serves exactly these
-    classes, not their subclasses, where `name` is all that is free and `when(model)` holds. With
-    `on_variance` it serves `OnVariance(prior)`. The evidence follows from the densities.
+    Args:
+        model: The class of model that it serves. Subclasses are not served.
+        name: The parameter, or a tuple of them, that must be all that is free.
+        prior: The class of prior that it serves.
+        on_variance: Whether it serves `OnVariance(prior)`.
+        when: A further condition on the model.
+
+    Returns:
+        A decorator for `rule(model, prior, total) -> (posterior, prior_weight)`, in which
+        `total(fn)` is the weighted sum of `fn(row)` over the rows.
     """
 
     def register(rule: Rule) -> Rule:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._types import Data, Fixed, Prior, Seed, Weights
 from jaxest.bayes.conjugate import Conjugate, Rule, live_terms, update
 from jaxest.bayes.posterior import announce, intake_for, solve
 from jaxest.bayes.priors import Flat
@@ -54,7 +55,19 @@ class BayesFactor(Result):
 
 
 def bayes_factor(first: Posterior, second: Posterior) -> BayesFactor:
-    """The ratio of two posteriors' evidences. It needs the same data, and proper priors."""
+    """The ratio of two posteriors' evidences.
+
+    Args:
+        first: The posterior in the numerator, single or batched.
+        second: That in the denominator, for the same data.
+
+    Returns:
+        The factor and its logarithm; in a batch, for each dataset.
+
+    Raises:
+        DataError: If a prior is improper, or the data differ in size.
+        TypeError: If an argument is not a posterior.
+    """
     for result in (first, second):
         if not isinstance(result, Posterior):
             raise TypeError(f"bayes_factor takes two posteriors, not a {type(result).__name__}.")
@@ -155,21 +168,31 @@ def _with_atoms(evidence: Evidence, result: Posterior) -> Evidence:
 
 
 def empirical_bayes(
-    model: Any,
-    data: Any,
-    prior: Mapping[Any, Any],
+    model: Model,
+    data: Data,
+    prior: Prior,
     *,
-    weights: Any = None,
-    fixed: Sequence[Any] | None = None,
-    prior_fixed: Sequence[Any] | None = None,
-    key: Any = None,
+    weights: Weights = None,
+    fixed: Fixed | None = None,
+    prior_fixed: Fixed | None = None,
+    key: Seed = None,
     batched: bool | Sequence[str] = True,
 ) -> Fit:
-    """The prior under which the datasets are likeliest, as a `Fit`; `fit.model.prior` holds it.
+    """The prior under which the datasets are likeliest.
 
-    Each dataset has its own parameters, drawn from the one prior. The search starts at `prior`,
-    whose entries are `jx.Model`s, and holds those of their parameters that `prior_fixed` names.
-    The other arguments are those of `jx.posterior`, but `batched` is true by default.
+    Each dataset has its own parameters, drawn from the one prior.
+
+    Args:
+        model, data, weights, fixed, key: As for `jx.posterior`.
+        prior: Where the search starts: a `jx.Model` for each name.
+        prior_fixed: Parameters of the prior to hold at their values.
+        batched: As for `jx.posterior`, but true by default.
+
+    Returns:
+        A fit of the prior's parameters. `fit.model.prior` holds the prior itself.
+
+    Raises:
+        DataError: If an entry of `prior` is not a `jx.Model`, or a dataset has no evidence.
     """
 
     def posterior_under(prior: Any) -> Posterior:

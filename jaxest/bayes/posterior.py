@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
+from jaxest._types import Data, Fixed, Prior, Seed, Weights
 from jaxest.bayes import pairs  # noqa: F401  (fills the table of conjugate updates)
 from jaxest.bayes.answer import Answer, Atoms, Finding
 from jaxest.bayes.conjugate import conjugate_update, find_rule
@@ -22,6 +23,7 @@ from jaxest.bayes.survey import survey
 from jaxest.core.errors import DataError, EstimationWarning, ModelError, check_count, listing
 from jaxest.core.intake import Intake, take_in
 from jaxest.core.keys import key_data
+from jaxest.core.model import Model
 from jaxest.core.prior import as_penalties
 from jaxest.core.problem import Problem
 from jaxest.estimate.pipeline import Run
@@ -33,14 +35,14 @@ _METHODS = ("auto", "conjugate", "quadrature", "nuts", "laplace")
 
 
 def posterior(
-    model: Any,
-    data: Any,
-    prior: Mapping[Any, Any],
+    model: Model | Sequence[Model],
+    data: Data,
+    prior: Prior,
     *,
-    weights: Any = None,
-    fixed: Sequence[Any] | None = None,
+    weights: Weights = None,
+    fixed: Fixed | None = None,
     method: str = "auto",
-    key: Any = None,
+    key: Seed = None,
     batched: bool | Sequence[str] = False,
     missing: str = "error",
     restarts: int = 4,
@@ -57,6 +59,15 @@ def posterior(
         key: A JAX key or an integer seed.
         restarts: How many more starts look for other modes.
         chains, draws: The number of chains of NUTS, and of draws that each keeps.
+
+    Returns:
+        The posterior by name; in a batch, with a leading axis of datasets. One that fails its
+        checks gives an `EstimationWarning`.
+
+    Raises:
+        DataError: If the data cannot be used, or a prior is lacking or has the wrong support.
+        ModelError: Under `jit`, `vmap` or `grad`.
+        ValueError: If `method` is unknown.
     """
     if tracing():
         raise ModelError(

@@ -8,7 +8,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
+from jaxest._types import Numeric, Seed, Target, Values
 from jaxest.bayes.answer import STATUS_OF, Answer, generator
 from jaxest.bayes.conjugate import Conjugate, live_terms
 from jaxest.bayes.messages import describe
@@ -65,20 +67,41 @@ class Quantity(Result):
     def sd(self) -> Any:
         return self._one(self.marginals.moments[:, 1:])
 
-    def quantile(self, q: Any) -> Any:
-        """The quantiles at one probability, or on a last axis at several."""
+    def quantile(self, q: Numeric) -> Values:
+        """The quantiles at one probability `q`, or on a last axis at several."""
         return (self._several if np.ndim(q) else self._one)(self.marginals.quantiles(q))
 
-    def credible_interval(self, *, level: float = 0.95, kind: str = "equal-tailed") -> Any:
-        """Intervals with equal tails; or with `kind="hpd"` the shortest that hold this mass."""
+    def credible_interval(self, *, level: float = 0.95, kind: str = "equal-tailed") -> Values:
+        """Intervals that hold a given share of the posterior.
+
+        Args:
+            level: That share.
+            kind: "equal-tailed", or "hpd" for the shortest.
+
+        Returns:
+            The quantity's shape with a last axis of the two limits; or a dict of those by name.
+
+        Raises:
+            ValueError: If `level` is not between 0 and 1, or `kind` is unknown.
+        """
         return self._several(self.marginals.interval(level, kind))
 
-    def estimate(self, loss: Any = "mean", *, q: float | None = None) -> Any:
+    def estimate(
+        self, loss: str | Callable[[Array, Array], Array] = "mean", *, q: float | None = None
+    ) -> Values:
         """The Bayes estimate of each element under a loss.
 
-        `loss` is "mean" (or "squared"), "median" (or "absolute"), "quantile" with `q`, "mode", or
-        an elementwise function `loss(value, estimate)`. The mode is the joint one of the
-        parameters on their natural scale, and a function of the model is evaluated there.
+        Args:
+            loss: "mean" (or "squared"), "median" (or "absolute"), "quantile", "mode", or an
+                elementwise function `loss(value, estimate)`. The mode is the joint one of the
+                parameters on their natural scale, and a function of the model is evaluated there.
+            q: The probability, for "quantile".
+
+        Returns:
+            An array of the quantity's shape; for parameters, a dict of those.
+
+        Raises:
+            ValueError: If `loss` is unknown.
         """
         kind, q = kind_of(loss, q)
         if kind != "mode":
@@ -127,22 +150,39 @@ class Posterior(Quantity):
     def _names(self) -> Sequence[str]:
         return self.layout.names
 
-    def derive(self, fn: Callable[[Any], Any] | str) -> Quantity:
-        """The posterior of `fn(model)`, or of the parameter or element with this name."""
+    def derive(self, fn: Target) -> Quantity:
+        """The posterior of `fn`: a function of the model, or the name of a parameter or element."""
         if not callable(fn):
             fn = _Element(self.layout, fn)
         return Quantity(self.marginals.of(fn), self.batched)
 
-    def estimate(self, loss: Any = "mean", fn: Any = None, *, q: float | None = None) -> Any:
-        """As `Quantity.estimate`; of `fn(model)` if that is given."""
+    def estimate(
+        self,
+        loss: str | Callable[[Array, Array], Array] = "mean",
+        fn: Target | None = None,
+        *,
+        q: float | None = None,
+    ) -> Values:
+        """The Bayes estimate of each parameter, by name, or of a function of the model.
+
+        Args:
+            loss, q: As for `Quantity.estimate`: "mean", "median", "quantile", "mode" or a function.
+            fn: A function of the model, or a name, to estimate in place of the parameters.
+        """
         if q is None and isinstance(fn, float):
             fn, q = None, fn
         return Quantity.estimate(self if fn is None else self.derive(fn), loss, q=q)
 
     def credible_interval(
-        self, fn: Any = None, *, level: float = 0.95, kind: str = "equal-tailed"
-    ) -> Any:
-        """As `Quantity.credible_interval`; of `fn(model)` if that is given."""
+        self, fn: Target | None = None, *, level: float = 0.95, kind: str = "equal-tailed"
+    ) -> Values:
+        """Intervals for each parameter, by name, with a last axis of the two limits.
+
+        Args:
+            fn: A function of the model, or a name, to describe in place of the parameters.
+            level: The share of the posterior that an interval holds.
+            kind: "equal-tailed", or "hpd" for the shortest.
+        """
         if isinstance(fn, float):
             raise TypeError(f"level is keyword-only: credible_interval(level={fn}).")
         quantity = self if fn is None else self.derive(fn)
@@ -220,7 +260,12 @@ class Posterior(Quantity):
         return self.marginals.answers[self._ledger.answer[0]], self._ledger.row
 
     def as_prior(self) -> dict[Any, Any]:
-        """The posterior as the prior for more data: in the prior's family if that is conjugate."""
+        """The posterior as the prior for more data: in the prior's family if that is conjugate.
+
+        Raises:
+            ValueError: For a batch that is not conjugate.
+            DataError: If no method gave a posterior.
+        """
         answers, ledger = self.marginals.answers, self._ledger
         if answers and isinstance(answers[0], Conjugate) and (ledger.answer == 0).all():
             (term,) = live_terms(self.marginals.problems.groups[0])
@@ -236,8 +281,16 @@ class Posterior(Quantity):
         with np.errstate(all="ignore"):
             return predictive(answer, rows)
 
-    def sample(self, key: Any = None, n: int = 4000) -> dict[str, Any]:
-        """Draws by name, with the draws on the first axis after that of a batch."""
+    def sample(self, key: Seed = None, n: int = 4000) -> dict[str, Any]:
+        """Draw from the posterior.
+
+        Args:
+            key: A JAX key or an integer seed.
+            n: The number of draws.
+
+        Returns:
+            Draws by name, with the draws on the first axis after that of a batch.
+        """
         check_count("n", n)
         rng = generator(key_data(key), 5)
 
@@ -249,7 +302,12 @@ class Posterior(Quantity):
         return self._shaped(self._lead(draws))
 
     def to_arviz(self) -> Any:
-        """An ArviZ data tree: the chains of NUTS, or else four chains of independent draws."""
+        """An ArviZ data tree: the chains of NUTS, or else four chains of independent draws.
+
+        Raises:
+            ValueError: For a batch.
+            DataError: If no method gave a posterior.
+        """
         arviz = require("arviz_base", "arviz")
         answer, rows = self._source("The export to ArviZ")
         if isinstance(answer, Nuts):

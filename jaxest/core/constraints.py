@@ -27,22 +27,22 @@ class Constraint(abc.ABC):
 
     @abc.abstractmethod
     def constrain(self, free: Array, shape: Shape) -> Array:
-        """The value of this `shape` that a flat vector of free coordinates stands for."""
+        """The value of this `shape` that the flat vector `free` of coordinates stands for."""
 
     @abc.abstractmethod
     def unconstrain(self, value: Array) -> Array:
         """The flat vector of free coordinates of `value`."""
 
     def independent(self, shape: Shape) -> np.ndarray:
-        """Marks the elements that determine the rest, which depend on them linearly."""
+        """In this `shape`, marks the elements of which the rest are linear functions."""
         return np.ones(shape, bool)
 
     def logarithmic(self, shape: Shape) -> np.ndarray:
-        """Marks the free coordinates that meet a limit at infinity, and so have no units."""
+        """For a value of this `shape`, marks the free coordinates that meet a limit at infinity."""
         return np.ones(self.independent(shape).sum(), bool)
 
     def bounds(self, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
-        """The lower and upper limit of each element."""
+        """The lower and upper limit of each element, as two arrays of this `shape`."""
         return np.full(shape, float(self.lower)), np.full(shape, float(self.upper))
 
     def __str__(self) -> str:
@@ -216,7 +216,18 @@ def _require(fits: bool, constraint: Constraint, shape: Shape) -> None:
 
 
 def interval(lo: float, hi: float) -> Interval:
-    """The constraint that each element lies between `lo` and `hi`."""
+    """The constraint that each element lies strictly between two limits.
+
+    Args:
+        lo: The lower limit, which may be infinite.
+        hi: The upper limit, which may be infinite.
+
+    Returns:
+        A constraint for `jx.param`.
+
+    Raises:
+        ValueError: Unless `lo < hi`.
+    """
     return Interval(float(lo), float(hi))
 
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxest._types import PyTree, Row
 from jaxest.core.errors import ModelError
 from jaxest.core.latent_domains import Finite, as_domain
 from jaxest.numerics.hazards import with_finite_derivatives
@@ -32,7 +33,7 @@ def places_nodes(equation: Any) -> bool:
     return _SCOPE in str(equation.source_info.name_stack)
 
 
-def _term(model: Any, row: Any, point: Array) -> Array:
+def _term(model: Any, row: Row, point: Array) -> Array:
     z, log_volume = as_domain(model.latent(row)).at(point)
     value = model.complete_log_prob(row, z)
     if isinstance(value, (tuple, list, dict, type(None))) or jnp.size(value) != 1:
@@ -44,7 +45,7 @@ def _term(model: Any, row: Any, point: Array) -> Array:
     return jnp.reshape(value, ()).astype(float) + log_volume
 
 
-def _rule(model: Any, row: Any) -> Rule:
+def _rule(model: Any, row: Row) -> Rule:
     """Nodes for this row. They count as constants, so a derivative is that of the integrand."""
     domain, level = as_domain(model.latent(row)), refinement.value
     if isinstance(domain, Finite):
@@ -62,7 +63,7 @@ def _rule(model: Any, row: Any) -> Rule:
         return place(lax.stop_gradient(numbers))
 
 
-def terms(model: Any, row: Any, points: Array) -> Array:
+def terms(model: Any, row: Row, points: Array) -> Array:
     """The complete-data log density at each node."""
     if not as_domain(model.latent(row)).discrete:
         return jax.vmap(lambda point: _term(model, row, point))(points)
@@ -72,22 +73,22 @@ def terms(model: Any, row: Any, points: Array) -> Array:
     return jax.vmap(term, (None, 0))(numbers, points)
 
 
-def _joint(model: Any, row: Any) -> tuple[Array, Array]:
+def _joint(model: Any, row: Row) -> tuple[Array, Array]:
     points, log_weights = _rule(model, row)
     return points, terms(model, row, points) + log_weights
 
 
-def _marginal(model: Any, row: Any) -> Array:
+def _marginal(model: Any, row: Row) -> Array:
     return jax.nn.logsumexp(_joint(model, row)[1])
 
 
-def marginal_log_prob(model: Any, row: Any) -> Array:
+def marginal_log_prob(model: Any, row: Row) -> Array:
     """The log density of a row, with the latent variable summed or integrated out."""
     row = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, (int, float)) else x, row)
     return jnp.asarray(call_current(_marginal, model, row))
 
 
-def conditional(model: Any, row: Any) -> tuple[Array, Array]:
+def conditional(model: Any, row: Row) -> tuple[Array, Array]:
     """The nodes of a row, and the probability of each given the row."""
     points, joint = _joint(model, row)
     return points, jax.nn.softmax(joint)
@@ -99,7 +100,7 @@ def average(values: Array, probabilities: Array) -> Array:
     return jnp.sum(probabilities * jnp.where(probabilities == 0, 0, values), 0)
 
 
-def conditional_mean(model: Any, row: Any, fn: Callable[[Any, Array], Any]) -> Any:
+def conditional_mean(model: Any, row: Row, fn: Callable[[Any, Array], Any]) -> Any:
     """E[fn(row, Z) | row], for any pytree that `fn` returns."""
     domain = as_domain(model.latent(row))
     points, probabilities = conditional(model, row)
@@ -115,11 +116,11 @@ class Expectations:
     returns. `count` is the sum of the weights.
     """
 
-    sum: Callable[[Callable[[Any, Array], Any]], Any]
+    sum: Callable[[Callable[[Row, Array], PyTree]], PyTree]
     count: Array
 
-    def mean(self, fn: Callable[[Any, Array], Any]) -> Any:
-        """`sum(fn)`, divided by `count`."""
+    def mean(self, fn: Callable[[Row, Array], PyTree]) -> PyTree:
+        """The weighted mean over rows of E[`fn`(row, Z) | row]: `sum(fn)`, divided by `count`."""
         return jax.tree.map(lambda x: x / self.count, self.sum(fn))
 
 
@@ -128,7 +129,7 @@ def writes_e_step(model: Any) -> bool:
     return bool(model.defines("expected_stats") or model.defines("e_step"))
 
 
-def derived_uses(model: Any, row: Any) -> Any:
+def derived_uses(model: Any, row: Row) -> Any:
     """All that derived steps compute from a row. Tracing it shows which columns they read."""
     if writes_e_step(model) or not model.defines("m_step"):
         return conditional(model, row)

@@ -26,11 +26,11 @@ class Domain(eqx.Module):
 
     @abc.abstractmethod
     def at(self, point: Array) -> tuple[Array, Array | float]:
-        """The value at a point of the coordinate, and the log of the change in volume."""
+        """The value at a `point` of the coordinate, and the log of the change in volume."""
 
     @abc.abstractmethod
     def rule(self, f: LogIntegrand, level: int) -> Rule:
-        """Nodes for the integrand `exp(f(point))`. Each `level` above zero has more."""
+        """Nodes for the integrand whose logarithm is `f(point)`. Each `level` above 0 has more."""
 
 
 class Finite(Domain):

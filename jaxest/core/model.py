@@ -13,12 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
+from jaxest._types import Data, Key, Numeric, Row, Stats
 from jaxest.core.annotations import is_integer_array, is_setting, resolved
 from jaxest.core.columns import as_arrays
 from jaxest.core.constraints import Constraint, real
 from jaxest.core.errors import ModelError
 from jaxest.core.latent import has_latent, marginal_log_prob
+from jaxest.core.latent_domains import Domain
 from jaxest.runtime.kernels import call_current
 from jaxest.runtime.tracing import is_array, is_tracer
 
@@ -63,12 +66,21 @@ def _as_shaped(shape: tuple[int, ...], value: Any) -> Any:
 
 
 def param(
-    constraint: Constraint = real, *, shape: int | Sequence[int] = (), default: Any = None
+    constraint: Constraint = real, *, shape: int | Sequence[int] = (), default: Numeric = None
 ) -> Any:
     """Declare a parameter. Left out at construction it is unset, and a fit finds its start.
 
-    A declared `shape` holds whatever the default, the value given or the model's `start`: a
-    smaller value is broadcast to it. Without one, the parameter has the shape of its value.
+    Args:
+        constraint: The values that it may take, such as `jx.positive`.
+        shape: Its shape whatever the default, the value given or the model's `start`: a smaller
+            value is broadcast to it. Without one, it has the shape of its value.
+        default: Its value if none is given.
+
+    Returns:
+        A dataclass field, to assign in the body of a model's class.
+
+    Raises:
+        ModelError: If `constraint` is not a `Constraint`.
     """
     if not isinstance(constraint, Constraint):
         raise ModelError(
@@ -82,12 +94,26 @@ def param(
 
 
 def const(**options: Any) -> Any:
-    """Declare constant data that is not estimated. `options` go to `dataclasses.field`."""
+    """Declare constant data that is not estimated.
+
+    Args:
+        **options: For `dataclasses.field`, such as `default`.
+
+    Returns:
+        A dataclass field, to assign in the body of a model's class.
+    """
     return eqx.field(converter=_as_constant, metadata={"constant": True}, **options)
 
 
 def inner(**options: Any) -> Any:
-    """Declare a nested model whose parameters keep their own names, with no prefix."""
+    """Declare a nested model whose parameters keep their own names, with no prefix.
+
+    Args:
+        **options: For `dataclasses.field`, such as `default_factory`.
+
+    Returns:
+        A dataclass field, to assign in the body of a model's class.
+    """
     return eqx.field(metadata={"unprefixed": True}, **options)
 
 
@@ -163,100 +189,111 @@ class Model(eqx.Module):
         return False
 
     def defines(self, method: str) -> bool:
-        """Whether the model has its own `method`. A wrapper answers for what it wraps."""
+        """Whether the model has the hook named `method`.
+
+        Override it where that depends on a part of the model, as it does for a wrapper.
+        """
         return overrides(self, method) or (method == "log_prob" and has_latent(self))
 
     def _lacks(self, method: str) -> ModelError:
         return ModelError(f"{type(self).__name__} does not define {method}.")
 
-    def log_prob(self, row: Any) -> Array:
-        """The log density of one row, a scalar. By default `complete_log_prob` summed over z."""
+    def log_prob(self, row: Row) -> Array:
+        """The log density of one `row`, a scalar. By default `complete_log_prob` summed over z."""
         if self.defines("complete_log_prob") or self.defines("latent"):
             return marginal_log_prob(self, row)
         raise self._lacks("log_prob(row) or log_likelihood(data)")
 
-    def log_prob_at_logit(self, logit: Any, row: Any) -> Array:
+    def log_prob_at_logit(self, logit: ArrayLike, row: Row) -> Array:
         """`log_prob(row)` at `p = sigmoid(logit)`, whatever the model's own `p` is.
 
         A `Regression` on `p` uses it to keep the digits of a probability near 0 or 1.
         """
         raise self._lacks("log_prob_at_logit(logit, row)")
 
-    def log_prob_at_log(self, log_rate: Any, row: Any) -> Array:
+    def log_prob_at_log(self, log_rate: ArrayLike, row: Row) -> Array:
         """`log_prob(row)` at `rate = exp(log_rate)`, whatever the model's own `rate` is.
 
         A `Regression` on `rate` with the log link uses it, so that no rate underflows.
         """
         raise self._lacks("log_prob_at_log(log_rate, row)")
 
-    def log_likelihood(self, data: Any) -> Array:
-        """The total log-likelihood. Override it if rows are dependent or have own parameters."""
+    def log_likelihood(self, data: Data) -> Array:
+        """The log-likelihood of the whole `data`, a scalar. By default the sum of `log_prob`.
+
+        Override it if rows are dependent or have parameters of their own.
+        """
         return jnp.asarray(call_current(_total, self, as_arrays(data)))
 
-    def log_likelihood_terms(self, data: Any) -> Array:
-        """One term for each step of dependent data. They give the total, and robust errors."""
+    def log_likelihood_terms(self, data: Data) -> Array:
+        """A term for each step of dependent `data`, (steps,), for the total and robust errors."""
         raise self._lacks("log_likelihood_terms(data)")
 
-    def expected_stats(self, row: Any) -> Any:
-        """The E-step for one row: a pytree of statistics, which `jx.em` sums over the rows."""
+    def expected_stats(self, row: Row) -> Stats:
+        """The E-step for one `row`: a pytree of statistics, which `jx.em` sums over the rows."""
         raise self._lacks("expected_stats(row) or e_step(data)")
 
-    def e_step(self, data: Any) -> Any:
-        """The E-step for the whole dataset, in place of `expected_stats`."""
+    def e_step(self, data: Data) -> Stats:
+        """The E-step for the whole `data`, in place of `expected_stats`: a pytree for `m_step`."""
         raise self._lacks("e_step(data)")
 
-    def block_stats(self, rows: Any, weights: Array) -> tuple[Array, Any]:
-        """The weighted sums of `log_prob` and `expected_stats` over a block of rows.
+    def block_stats(self, rows: Data, weights: Array) -> tuple[Array, Stats]:
+        """The sums of `log_prob` and `expected_stats` over `rows`, with `weights` of shape (rows,).
 
         Define it only where matrix products do this faster than the rows one by one.
         """
         raise self._lacks("block_stats(rows, weights)")
 
-    def m_step(self, stats: Any) -> Self:
-        """The M-step: the next model, given the statistics of the E-step."""
+    def m_step(self, stats: Stats) -> Self:
+        """The M-step: the next model, given the `stats` of the E-step."""
         raise self._lacks("m_step(stats)")
 
-    def expected_log_likelihood(self, stats: Any) -> Array:
-        """Q, given the statistics of the E-step. `jx.em` maximises it in place of `m_step`."""
+    def expected_log_likelihood(self, stats: Stats) -> Array:
+        """Q, a scalar, from the E-step's `stats`. `jx.em` maximises it in place of `m_step`."""
         raise self._lacks("expected_log_likelihood(stats)")
 
-    def complete_log_prob(self, row: Any, z: Array) -> Array:
-        """The joint log density of one row and one value of its latent variable, a scalar."""
+    def complete_log_prob(self, row: Row, z: Array) -> Array:
+        """The joint log density of one `row` and one value `z` of its latent variable, a scalar."""
         raise self._lacks("complete_log_prob(row, z)")
 
-    def latent(self, row: Any) -> Any:
-        """The values that this row allows for z: a `jx.Finite`, `jx.Count` or `jx.Continuous`."""
+    def latent(self, row: Row) -> Domain:
+        """The values that `row` allows for z: a `jx.Finite`, `jx.Count` or `jx.Continuous`."""
         raise self._lacks("latent(row)")
 
-    def sample(self, key: Array, row: Any = None) -> Any:
-        """Draw one row. `row` supplies covariates, and a dict that is drawn is merged into it."""
+    def sample(self, key: Key, row: Row = None) -> Row:
+        """Draw one row with a JAX `key`. `row` supplies covariates, and a drawn dict joins them."""
         raise self._lacks("sample(key, row=None) or sample_data(key, design)")
 
-    def sample_data(self, key: Array, design: Any) -> Any:
-        """Draw a whole dataset of dependent rows. `design` is a dataset or a number of rows."""
+    def sample_data(self, key: Key, design: Data) -> Data:
+        """Draw a dataset of dependent rows with a JAX `key`. `design` is a dataset or a length."""
         raise self._lacks("sample_data(key, design)")
 
-    def start(self, data: Any, key: Array) -> Self:
-        """A model with starting values for the unset parameters. Each restart has its own key."""
+    def start(self, data: Data, key: Key) -> Self:
+        """A model with starting values for the unset parameters.
+
+        Args:
+            data: The dataset; of independent rows, up to 2,048 drawn in proportion to weight.
+            key: A JAX key. Each restart has its own.
+        """
         return self
 
-    def in_support(self, row: Any) -> Array:
-        """Whether a row is possible under some parameters. A row that is not is a `DataError`."""
+    def in_support(self, row: Row) -> Array:
+        """Whether `row` is possible under some parameters. A row that is not is a `DataError`."""
         return jnp.array(True)
 
     def log_cdf(self, x: Array) -> Array:
-        """log P(X <= x), for censoring and truncation."""
+        """log P(X <= `x`), with the shape of `x`, for censoring and truncation."""
         raise self._lacks("log_cdf(x)")
 
     def log_sf(self, x: Array) -> Array:
-        """log P(X > x), for censoring and truncation."""
+        """log P(X > `x`), with the shape of `x`, for censoring and truncation."""
         raise self._lacks("log_sf(x)")
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         """The mean response, given the covariates in `row`. `jx.predict` uses it by default."""
         raise self._lacks("expected_value(row=None)")
 
-    def typical(self) -> Any:
+    def typical(self) -> Row:
         """A value of high density, shaped like a draw. By default it is `expected_value()`.
 
         A conjugate update evaluates the evidence there, so it must exist where the mean does not.
@@ -267,20 +304,29 @@ class Model(eqx.Module):
         """The same distribution with its labels in a standard order, or in that of `like`."""
         return self
 
-    def describe_collapse(self, name: str, index: tuple[int, ...], data: Any) -> str | None:
-        """A sentence on what it means that this element makes the likelihood unbounded."""
+    def describe_collapse(self, name: str, index: tuple[int, ...], data: Data) -> str | None:
+        """A sentence on what it means that an element makes the likelihood unbounded; or None.
+
+        Args:
+            name: The parameter.
+            index: The element's position in it.
+            data: The dataset. It is not traced.
+        """
         return None
 
     def describe_support(self) -> str | None:
-        """What `in_support` requires, for error messages: 'a count', say."""
+        """What `in_support` requires, for error messages: 'a count', say. It runs untraced."""
         return None
 
     def element_labels(self) -> Mapping[str, Sequence[str]]:
-        """Labels for the last axis of parameters, by name. They replace indexes in summaries."""
+        """Labels for the last axis of parameters, by name, for summaries. It runs untraced."""
         return {}
 
-    def prepare_data(self, data: Any) -> tuple[Self, Any]:
-        """Called once before a fit, untraced: the model and the data that the fit should use."""
+    def prepare_data(self, data: Data) -> tuple[Self, Data]:
+        """The model and the data that a fit should use, given `data` as the caller passed them.
+
+        It runs untraced, before a fit, a prediction or a simulation.
+        """
         return self, data
 
     def reserve_columns(self, names: frozenset[str]) -> Self:
@@ -308,7 +354,11 @@ class Model(eqx.Module):
         return False
 
     def replace(self, **fields: Any) -> Self:
-        """A copy with these fields changed."""
+        """A copy with these `fields` changed.
+
+        Raises:
+            ModelError: If the model has no such field.
+        """
         unknown = fields.keys() - self.__dataclass_fields__.keys()
         if unknown:
             raise ModelError(f"{type(self).__name__} has no field {min(unknown)!r}.")
@@ -327,7 +377,7 @@ def overrides(node: object, method: str) -> bool:
     return isinstance(node, Model) and getattr(type(node), method) is not getattr(Model, method)
 
 
-def _total(model: Model, data: Any) -> Array:
+def _total(model: Model, data: Data) -> Array:
     if model.defines("log_likelihood_terms"):
         return jnp.sum(model.log_likelihood_terms(data))
     return jnp.sum(jax.vmap(model.log_prob)(data))

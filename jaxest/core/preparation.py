@@ -7,11 +7,12 @@ the whole batch has one set of parameters and one compiled program.
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
+from jaxest._types import Data, PyTree, Weights
 from jaxest.core.errors import DataError, listing
 from jaxest.core.frames import (
     as_table,
@@ -26,32 +27,34 @@ from jaxest.core.layout import params_of, with_params
 from jaxest.core.model import Model, overrides
 from jaxest.runtime.tracing import is_array, namespace, tracing
 
+M = TypeVar("M", bound=Model)
+
 
 def _having(hook: str) -> Callable[[Any], bool]:
     return lambda node: overrides(node, hook)
 
 
-def _parts_with(hook: str, model: Any) -> Iterator[Model]:
+def _parts_with(hook: str, model: Model) -> Iterator[Model]:
     """The outermost parts of the model that have this hook."""
     return filter(_having(hook), jax.tree.leaves(model, is_leaf=_having(hook)))
 
 
-def reserving(model: Any, names: Iterable[Any]) -> Any:
-    """The model, told that these columns have another role and are not among "all the others"."""
+def reserving(model: M, names: Iterable[Any]) -> M:
+    """`model`, with each part told by `reserve_columns` that `names` have another role."""
     names, takes_all = frozenset(x for x in names if isinstance(x, str)), _having("reserve_columns")
     tell = lambda node: node.reserve_columns(names) if takes_all(node) else node
     return jax.tree.map(tell, model, is_leaf=takes_all) if names else model
 
 
-def pooled(model: Any, versions: Sequence[Any]) -> Any:
-    """The unprepared model, with the structure that covers all its prepared `versions`."""
+def pooled(model: M, versions: Sequence[M]) -> M:
+    """The unprepared `model`, with the structure that covers all its prepared `versions`."""
     pools = _having("pool_structure")
     alike = zip(*(_parts_with("pool_structure", version) for version in versions), strict=False)
     pool = lambda node: node.pool_structure(next(alike)) if pools(node) else node
     return jax.tree.map(pool, model, is_leaf=pools)
 
 
-def model_count(model: Any) -> int:
+def model_count(model: PyTree) -> int:
     """The number of models in a batch of them."""
     counts = {x.shape[:1] for x in jax.tree.leaves(model) if is_array(x)}
     if len(counts) != 1 or counts == {()}:
@@ -62,7 +65,9 @@ def model_count(model: Any) -> int:
     return counts.pop()[0]
 
 
-def prepared(model: Any, data: Any, weights: Any, mapped: set[str]) -> tuple[Any, Any, Any, set]:
+def prepared(
+    model: Model, data: Data, weights: Weights, mapped: set[str]
+) -> tuple[Any, Any, Any, set]:
     """The model, data and weights to fit, and which of them have an axis of datasets."""
     many = "model" in mapped
     if "data" in mapped and isinstance(data, list):
@@ -70,17 +75,19 @@ def prepared(model: Any, data: Any, weights: Any, mapped: set[str]) -> tuple[Any
     data = collected(data)
     if "data" in mapped and many and _own_numbers(model):
         return _listed(model, _unstacked(data), weights, mapped)
-    fitted, *rest = _prepared(model, data, weights)
+    fitted, encoded, own = _prepared(model, data, weights)
     if fitted is model or not mapped or not (new := _paths(fitted) - _paths(model)):
-        return fitted, *rest, mapped
+        return fitted, encoded, own, mapped
     if "data" in mapped and not tracing():  # the numbers that it learned are those of all at once
         return _listed(model, _unstacked(data), weights, mapped)
     lead = (model_count(model),) if many else ()
     spread = lambda path, x: namespace().broadcast_to(x, lead + x.shape) if path in new else x
-    return jax.tree.map_with_path(spread, fitted), *rest, mapped
+    return jax.tree.map_with_path(spread, fitted), encoded, own, mapped
 
 
-def _listed(model: Any, data: list, weights: Any, mapped: set[str]) -> tuple[Any, Any, Any, set]:
+def _listed(
+    model: Model, data: list, weights: Weights, mapped: set[str]
+) -> tuple[Any, Any, Any, set]:
     if not data:
         raise DataError("The batch has no datasets.")
     each = [weights] * len(data) if weights is None or isinstance(weights, str) else list(weights)
@@ -102,7 +109,7 @@ def _listed(model: Any, data: list, weights: Any, mapped: set[str]) -> tuple[Any
     return models[0], datasets, each, mapped
 
 
-def _prepared(model: Any, data: Any, weights: Any) -> tuple[Any, Any, Any]:
+def _prepared(model: Model, data: Data, weights: Weights) -> tuple[Any, Any, Any]:
     check_indexes(data=data, weights=weights)
     name = weights if isinstance(weights, str) else getattr(weights, "name", None)
     table = None if name is None else as_table(data)
@@ -115,7 +122,7 @@ def _prepared(model: Any, data: Any, weights: Any) -> tuple[Any, Any, Any]:
     return model, data, table[name] if weights is name and is_array(data) else weights
 
 
-def _each(models: list[Any], datasets: list[Any], weights: list[Any]) -> list[tuple]:
+def _each(models: list[Model], datasets: list[Any], weights: list[Any]) -> list[tuple]:
     """What `_prepared` gives each dataset, with models of one structure."""
 
     def attempt(*given: Any) -> Any:
@@ -146,7 +153,7 @@ def _each(models: list[Any], datasets: list[Any], weights: list[Any]) -> list[tu
     return [(x if _structure(x) == _structure(model) else model, *rest) for x, *rest in found]
 
 
-def _structure(model: Any) -> Any:
+def _structure(model: Model) -> Any:
     return jax.tree.structure(model)
 
 
@@ -168,28 +175,28 @@ def _agree(a: Any, b: Any) -> bool:
     return a is b or (not tracing() and np.array_equal(a, b))
 
 
-def _equal(models: list[Any]) -> bool:
+def _equal(models: list[Model]) -> bool:
     first = jax.tree.leaves(models[0])
     others = (jax.tree.leaves(model) for model in models if model is not models[0])
     return all(all(map(_agree, first, leaves)) for leaves in others)
 
 
-def _members(model: Any) -> list[Any]:
+def _members(model: Model) -> list[Any]:
     leaves, structure = jax.tree.flatten(model)
     split = lambda x: namespace().asarray(x) if is_array(x) else itertools.repeat(x)
     return [jax.tree.unflatten(structure, x) for x in zip(*map(split, leaves), strict=False)]
 
 
-def _paths(model: Any) -> set[Any]:
+def _paths(model: Model) -> set[Any]:
     return {path for path, x in jax.tree.leaves_with_path(model) if is_array(x)}
 
 
-def _own_numbers(model: Any) -> bool:
+def _own_numbers(model: Model) -> bool:
     """Whether some part of the model holds numbers that it learned from earlier data."""
     return not tracing() and any(part.has_learned() for part in _parts_with("has_learned", model))
 
 
-def _unstacked(data: Any) -> list[Any]:
+def _unstacked(data: Data) -> list[Any]:
     """Datasets with a leading axis, as a list. What lacks that axis holds for them all."""
     table = as_table(data)
     is_column = lambda x: not isinstance(x, (Mapping, tuple))

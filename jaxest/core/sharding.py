@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxest._types import Data
 from jaxest.core.errors import DataError
 from jaxest.core.padding import Table, bucket, cleaned, padded
 from jaxest.runtime.mesh import from_each_process, is_spread, own_rows, row_mesh, spread
@@ -23,11 +24,20 @@ class Sharded:
     mesh: Mesh
 
 
-def shard(data: Any, mesh: Mesh | Sequence[Any] | None = None) -> Sharded:
-    """Mark a dataset, so that a fit divides its rows among the devices of `mesh`.
+def shard(data: Data, mesh: Mesh | Sequence[Any] | None = None) -> Sharded:
+    """Mark a dataset, so that a fit divides its rows among devices.
 
-    `mesh` is a JAX mesh or a list of devices, and by default all devices. Under
-    `jax.distributed`, each process passes its own rows, and all make the same calls.
+    Under `jax.distributed`, each process passes its own rows, and all make the same calls.
+
+    Args:
+        data: One dataset of independent rows.
+        mesh: A JAX mesh or a list of devices; by default all devices.
+
+    Returns:
+        The marked data, to pass to a fit.
+
+    Raises:
+        ValueError: If the mesh holds devices of some other processes but not of all.
     """
     return Sharded(data, row_mesh(mesh))
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._types import Data, Seed
 from jaxest.core.columns import as_arrays
 from jaxest.core.errors import DataError, ModelError, check_count, listing
 from jaxest.core.frames import Unreadable, as_table, categories_of, collected, is_series, values_of
@@ -20,7 +21,7 @@ from jaxest.runtime.kernels import call_current
 from jaxest.runtime.tracing import is_tracer
 
 
-def simulate(model: Any, key: Any = None, n: int | None = None, design: Any = None) -> Any:
+def simulate(model: Any, key: Seed = None, n: int | None = None, design: Data = None) -> Data:
     """Draw one dataset.
 
     Args:
@@ -29,6 +30,13 @@ def simulate(model: Any, key: Any = None, n: int | None = None, design: Any = No
         n: The number of rows, if there is no design.
         design: A dataset of covariates and censoring limits, with one row for each row to draw.
             Columns that the model draws are added to it, or replace those of the same name.
+
+    Returns:
+        An array or a table with rows on the first axis, which a fit takes as it is.
+
+    Raises:
+        DataError: If a parameter is unset or outside its constraint, or the sampler needs a design.
+        ModelError: If the model has no sampler.
     """
     model = model if isinstance(model, Model) else _fitted(model)
     _check_parameters(model)

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._types import Data, Fixed, Prior, Weights
 from jaxest.core.errors import DataError
 from jaxest.core.faults import describe_data
 from jaxest.core.intake import take_in
+from jaxest.core.model import Model
 from jaxest.core.problem import Problem
 from jaxest.core.tables import Page, Result, tidy
 from jaxest.estimate.solution import DENSE_LIMIT
@@ -109,16 +111,28 @@ def checks_at(batch: Batch[Problem], values: Any) -> tuple[Checks, Any]:
 
 
 def check(
-    model: Any,
-    data: Any,
+    model: Model | Sequence[Model],
+    data: Data,
     *,
-    weights: Any = None,
-    fixed: Sequence[Any] | None = None,
-    prior: Any = None,
+    weights: Weights = None,
+    fixed: Fixed | None = None,
+    prior: Prior | None = None,
     missing: str = "error",
     batched: bool | Sequence[str] = False,
 ) -> Checks:
-    """The gradient and Hessian at the model's values, and whether they make a local maximum."""
+    """The gradient and Hessian at the model's values, and whether they make a local maximum.
+
+    Args:
+        model: A `jx.Model` with every parameter set.
+        data, weights, fixed, prior, missing, batched: As for `jx.mle`.
+
+    Returns:
+        For p free elements, a gradient of shape (p,) and a Hessian of shape (p, p), after a
+        batch's axis.
+
+    Raises:
+        DataError: If a parameter is unset, or the data cannot be used.
+    """
     batch, size, *_ = take_in(
         model, data, weights=weights, fixed=fixed, prior=prior, missing=missing, batched=batched
     )

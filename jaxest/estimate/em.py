@@ -1,7 +1,7 @@
 """The EM algorithm."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._types import Data, Fixed, Prior, Seed, Weights
 from jaxest.core.intake import take_in
 from jaxest.core.model import Model
 from jaxest.core.problem import Problem
@@ -84,15 +85,15 @@ def _keeps_height(problem: Problem, solution: Solution, _: None) -> Array:
 
 
 def em(
-    model: Any,
-    data: Any,
+    model: Model | Sequence[Model],
+    data: Data,
     *,
-    weights: Any = None,
-    fixed: Sequence[Any] | None = None,
-    prior: Mapping[Any, Any] | None = None,
+    weights: Weights = None,
+    fixed: Fixed | None = None,
+    prior: Prior | None = None,
     missing: str = "error",
     restarts: int | None = None,
-    key: Any = None,
+    key: Seed = None,
     batched: bool | Sequence[str] = False,
     max_iter: int | None = None,
     tol: float | None = None,
@@ -102,12 +103,20 @@ def em(
 ) -> Fit:
     """Maximise the likelihood by EM. Errors and the verdict come from the observed likelihood.
 
-    The options are those of `mle`, and:
-
     Args:
+        model: A `jx.Model` with EM steps, or with `complete_log_prob` and `latent`.
+        data, weights, fixed, prior, missing, restarts, key, batched: As for `jx.mle`.
+        max_iter, tol, progress: Likewise.
         accelerate: Extrapolate where that is no worse, and finish by Newton's method. False is
             the textbook sequence and nothing else, for up to 10,000 steps by default.
         trace: Keep the log-likelihood of each step in `fit.trace`; by default not for a batch.
+
+    Returns:
+        A fit, as from `jx.mle`.
+
+    Raises:
+        DataError: If the data, the weights, the start or a name cannot be used.
+        ModelError: If the model has no EM steps, or its code cannot be traced.
     """
     example = model[0] if isinstance(model, (list, tuple)) and model else model
     whole = isinstance(example, Model) and example.defines("e_step")

@@ -107,7 +107,16 @@ class Fit(Result):
         return self._dense if self.solution.factor is None else self.solution
 
     def map(self, kernel: Any, shared: Any = None, each: Any = None) -> Any:
-        """`kernel(problem, solution, shared)` for each dataset; or with `each` for the solution."""
+        """Run a JAX function on each dataset's problem. The inference verbs are built on it.
+
+        Args:
+            kernel: Called as `kernel(problem, solution, shared)`.
+            shared: A pytree that is the same for every dataset.
+            each: A pytree to pass in place of the solution, with a batch's leading axis.
+
+        Returns:
+            What `kernel` does, after a batch's axis.
+        """
         each = self.solution if each is None else each
         if self.batched:
             return self.problems.map(kernel, np.arange(len(self)), each, shared, None)
@@ -115,7 +124,11 @@ class Fit(Result):
         return take(self.problems.map(kernel, np.arange(1), stacked, shared), 0)
 
     def require_unchanged(self) -> None:
-        """Refuse to go on if the code of the model or the prior is not what made this fit."""
+        """Refuse to go on if the code of the model or the prior is not what made this fit.
+
+        Raises:
+            ModelError: If it has changed.
+        """
         problem = self.problems.groups[0]
         found = problem.checked_fingerprints()
         # A callback's code, or a trace by other software, can be told only by what it computes.
@@ -226,10 +239,21 @@ class Fit(Result):
         return Restarts(attempts, self.solution.objective, self.layout)
 
     def conf_int(self, *, level: float = 0.95) -> dict[str, Any]:
-        """Wald intervals by name, formed on the scale on which each element is unbounded."""
+        """Wald intervals by name, formed on the scale on which each element is unbounded.
+
+        Args:
+            level: The probability that an interval covers the true value.
+
+        Returns:
+            For each parameter, an array of its shape with a last axis of the two limits.
+
+        Raises:
+            ValueError: If `level` is not between 0 and 1.
+        """
         return self.layout.unravel_pairs(self.flat_conf_int(level))
 
     def flat_conf_int(self, level: float) -> Any:
+        """`conf_int` at this `level` as one array: (elements, 2), after a batch's axis."""
         return wald_interval(self.flat_params, self.flat_se, level, *self.layout.bounds)
 
     def __len__(self) -> int:

@@ -1,14 +1,16 @@
 """Maximum likelihood."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxest._types import Data, Fixed, Prior, Seed, Weights
 from jaxest.core.errors import DataError, EstimationWarning, check_count
 from jaxest.core.intake import Intake, take_in
 from jaxest.core.keys import key_data
+from jaxest.core.model import Model
 from jaxest.core.snapshot import snapshot
 from jaxest.estimate.fit import Fit, Source
 from jaxest.estimate.messages import impossible_rows
@@ -27,15 +29,15 @@ from jaxest.runtime.tracing import tracing
 
 
 def mle(
-    model: Any,
-    data: Any,
+    model: Model | Sequence[Model],
+    data: Data,
     *,
-    weights: Any = None,
-    fixed: Sequence[Any] | None = None,
-    prior: Mapping[Any, Any] | None = None,
+    weights: Weights = None,
+    fixed: Fixed | None = None,
+    prior: Prior | None = None,
     missing: str = "error",
     restarts: int | None = None,
-    key: Any = None,
+    key: Seed = None,
     batched: bool | Sequence[str] = False,
     max_iter: int | None = None,
     tol: float | None = None,
@@ -59,6 +61,14 @@ def mle(
         tol: The distance from the maximum to stop within, in standard errors; 1e-6 by default.
         progress: Whether to show a bar. By default one appears after two seconds.
         optimizer: An optax optimiser to run first. Newton's method finishes and judges the fit.
+
+    Returns:
+        The estimates, their errors and a status; in a batch, each with a leading axis of datasets.
+        A fit that is not a regular maximum gives an `EstimationWarning`.
+
+    Raises:
+        DataError: If the data, the weights, the start or a name cannot be used.
+        ModelError: If the model's code cannot be traced, or lacks a likelihood.
     """
     intake = take_in(
         model, data, weights=weights, fixed=fixed, prior=prior, missing=missing, batched=batched

@@ -2,12 +2,12 @@
 
 import numbers
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxest._types import Data, Fixed, Seed, Weights
 from jaxest.core.columns import as_arrays
 from jaxest.core.errors import DataError, EstimationWarning, ModelError, check_count, listing
 from jaxest.core.hooks import is_rowwise
@@ -31,14 +31,14 @@ _DRAWN_WORK = 2e7  # numbers that the draws' likelihood may take
 
 
 def audit(
-    model: Any,
-    data: Any = None,
-    key: Any = None,
+    model: Model | Fit,
+    data: Data = None,
+    key: Seed = None,
     *,
     n: int | None = None,
-    design: Any = None,
-    weights: Any = None,
-    fixed: Sequence[Any] | None = None,
+    design: Data = None,
+    weights: Weights = None,
+    fixed: Fixed | None = None,
     draws: int | None = None,
 ) -> Audit:
     """Test a model's sampler and EM steps against its likelihood, and name what is wrong.
@@ -54,6 +54,14 @@ def audit(
         fixed: Parameters that are not estimated, and so are not checked.
         draws: How many rows to draw, or datasets if the rows are dependent. More show smaller
             faults. By default up to 50,000 rows or 1,000 datasets.
+
+    Returns:
+        What each check found. It is true if none failed.
+
+    Raises:
+        ModelError: If the model has neither a sampler nor EM steps.
+        DataError: If there are no data, and a parameter is unset or there is no sampler.
+        TypeError: Under `jit`, `vmap` or `grad`.
     """
     if tracing():
         raise TypeError("jx.audit cannot run under jit, vmap or grad.")

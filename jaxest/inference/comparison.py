@@ -20,7 +20,18 @@ _RESPONSE = "column 'y'"
 
 
 def compare(fits: Any, *more: Fit) -> "Comparison":
-    """AIC and BIC of several fits to the same data: a list of them, or a dict by name."""
+    """AIC and BIC of several fits to the same data.
+
+    Args:
+        fits: A list of fits or a dict of them by name; or the first of them.
+        *more: The others, if `fits` is one fit.
+
+    Returns:
+        The criteria, with a last axis of models. A fit that reached no maximum has NaN.
+
+    Raises:
+        DataError: If there are fewer than two fits, or their data differ.
+    """
     fits = [fits, *more] if isinstance(fits, Fit) else fits
     found = list(fits.values() if isinstance(fits, Mapping) else fits)
     if len(found) < 2:
@@ -70,7 +81,14 @@ class Comparison(Result):
         return odds / np.maximum(np.nansum(odds, -1, keepdims=True), 1)
 
     def best(self, criterion: str = "aic") -> Any:
-        """The name of the model with the lowest "aic" or "bic"; None if every fit failed."""
+        """The name of the best model, for each dataset of a batch; None if every fit failed.
+
+        Args:
+            criterion: "aic" or "bic". The lowest wins.
+
+        Raises:
+            ValueError: If `criterion` is neither.
+        """
         if criterion.lower() not in ("aic", "bic"):
             raise ValueError(f"criterion must be 'aic' or 'bic', and is {criterion!r}.")
         scores = getattr(self, criterion.lower())

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxest._types import Data, Seed
 from jaxest.core.errors import DataError, EstimationWarning, check_count, check_level, listing
 from jaxest.core.keys import key_data
 from jaxest.core.model import Model
@@ -61,14 +62,14 @@ class ComponentChoice(Result):
 
 
 def choose_k(
-    model: Any,
-    data: Any,
+    model: Model | Callable[[int], Model],
+    data: Data,
     k: int | Iterable[int] = 5,
     *,
     bootstrap: int | bool = False,
     level: float = 0.95,
-    key: Any = None,
-    design: Any = None,
+    key: Seed = None,
+    design: Data = None,
     **options: Any,
 ) -> ComponentChoice:
     """Fit a mixture or an HMM for each k, and choose among them.
@@ -83,6 +84,13 @@ def choose_k(
         key: A JAX key or an integer seed for the restarts and the replicates.
         design: Columns that drawing needs and the data lack, such as censoring limits.
         **options: For `jx.em`, such as `weights` or `restarts`.
+
+    Returns:
+        The chosen k, the fit of each candidate, and any tests.
+
+    Raises:
+        DataError: If no candidate reaches a maximum, or the data are a batch.
+        ValueError: If there are too few replicates for a test to reject at `level`.
     """
     check_level(level)
     candidates = list(range(1, int(k) + 1) if isinstance(k, numbers.Integral) else k)  # type: ignore[arg-type]
@@ -122,7 +130,7 @@ def choose_k(
 def _builder(model: Any) -> Callable[[int], Any]:
     if isinstance(model, (Mixture, HMM)):
         return model.with_k
-    return (lambda k: Mixture(model, k=k)) if isinstance(model, (Model, type)) else model
+    return (lambda k: Mixture(model, k=k)) if isinstance(model, (Model, type)) else model  # type: ignore[arg-type]
 
 
 def _tested(

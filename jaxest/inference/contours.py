@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxest._types import Target
 from jaxest.core.errors import DataError, check_count, check_level
 from jaxest.core.links import link, link_slope, unlink
 from jaxest.core.tables import Page, Result
@@ -18,7 +19,7 @@ from jaxest.inference.survey import Survey
 
 
 def contour(
-    fit: Fit, first: Any, second: Any = None, *, level: float = 0.95, points: int = 48
+    fit: Fit, first: Target, second: Target | None = None, *, level: float = 0.95, points: int = 48
 ) -> "Contour":
     """The edge of the likelihood-ratio region of two quantities, with the rest profiled out.
 
@@ -28,6 +29,13 @@ def contour(
         second: The other name or function.
         level: The probability that the region covers both true values.
         points: The number of rays from the estimate. Each gives its first crossing of the edge.
+
+    Returns:
+        The edge, as `points` of shape (points, 2) after a batch's axis.
+
+    Raises:
+        DataError: If the quantities are not two numbers that can move apart, or a single fit has
+            no interior maximum.
     """
     require_estimate(fit, "contour")
     caution_if_robust(fit, "contour")

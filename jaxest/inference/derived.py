@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxest._types import Targets, Values
 from jaxest.core.constraints import Constraint
 from jaxest.core.links import wald_interval
 from jaxest.core.tables import Page, Result, tidy
@@ -16,7 +17,7 @@ from jaxest.inference.quantity import Linear, Shape, linearise, quantity_of
 from jaxest.runtime.tracing import is_tracer, namespace
 
 
-def derive(fit: Fit, fn: Any, *, constraint: Constraint | None = None) -> "Derived":
+def derive(fit: Fit, fn: Targets, *, constraint: Constraint | None = None) -> "Derived":
     """The maximum likelihood estimate of a function of the model, with its standard error.
 
     Args:
@@ -24,6 +25,13 @@ def derive(fit: Fit, fn: Any, *, constraint: Constraint | None = None) -> "Deriv
         fn: A function of the model that returns a number, an array or a dict of them. A
             parameter's name, or a list or dict of names and functions, works too.
         constraint: The range of the result, such as `jx.positive`. Intervals then stay inside it.
+
+    Returns:
+        The value and its delta-method error, each with the shape of the function's result.
+
+    Raises:
+        DataError: If a single fit reached no maximum, or a name is unknown.
+        ValueError: If the value lies outside `constraint`.
     """
     require_estimate(fit, "derive", traceable=True)
     quantity = quantity_of(fit, fn)
@@ -70,11 +78,22 @@ class Derived(Result):
         return root @ namespace().swapaxes(root, -1, -2)
 
     def flat_conf_int(self, level: float) -> Any:
+        """`conf_int` at this `level` as one array: (elements, 2), after a batch's axis."""
         bounds = self.shape.lower, self.shape.upper
         return wald_interval(self.linear.value, self.flat_se, level, *bounds)
 
-    def conf_int(self, *, level: float = 0.95) -> Any:
-        """Wald intervals. `jx.profile` is the better choice where the likelihood is skewed."""
+    def conf_int(self, *, level: float = 0.95) -> Values:
+        """Wald intervals. `jx.profile` is the better choice where the likelihood is skewed.
+
+        Args:
+            level: The probability that an interval covers the true value.
+
+        Returns:
+            The shape of `value`, with a last axis of the two limits.
+
+        Raises:
+            ValueError: If `level` is not between 0 and 1.
+        """
         return self.shape.restore(self.flat_conf_int(level), 1)
 
     def __repr__(self) -> str:

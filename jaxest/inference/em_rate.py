@@ -29,6 +29,13 @@ def em_rate(fit: Fit) -> "EMRate":
     Args:
         fit: A regular maximum, from `jx.em` or `jx.mle`, of a model that `jx.em` accepts. In a
             batch, the other members get NaN.
+
+    Returns:
+        The rate, and matrices of shape (p, p) for p free elements, after a batch's axis.
+
+    Raises:
+        DataError: If the fit has robust errors, or a single fit is not a regular maximum.
+        ModelError: If the model has no EM steps, or they move the estimate.
     """
     require_fit(fit, "em_rate")
     require_steps(fit.model)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from scipy.special import chdtrc
 
+from jaxest._types import Data, Numeric, PyTree, Seed
 from jaxest.core.errors import DataError, check_count, listing
 from jaxest.core.keys import key_data
 from jaxest.core.layout import Layout
@@ -63,7 +64,7 @@ def _chi_square(title: str, statistic: Any, df: int, notes: Sequence[str] = ()) 
 
 
 def lr_test(
-    small: Fit, large: Fit, *, bootstrap: int | bool = False, key: Any = None, design: Any = None
+    small: Fit, large: Fit, *, bootstrap: int | bool = False, key: Seed = None, design: Data = None
 ) -> HypothesisTest:
     """Test a model against a larger one that contains it, fitted to the same data.
 
@@ -74,6 +75,13 @@ def lr_test(
             Chi-square is wrong for the number of components, and for a null on a boundary.
         key: A JAX key or an integer seed for those datasets.
         design: Columns that drawing needs and the data lack, such as censoring limits.
+
+    Returns:
+        The statistic, its degrees of freedom and the p-value; in a batch, for each dataset.
+
+    Raises:
+        DataError: If the fits have priors or different data, if `large` has no more free
+            parameters than `small`, or if a single `large` fits worse or has no maximum.
     """
     for fit in (small, large):
         require_estimate(fit, "lr_test")
@@ -185,10 +193,20 @@ def _null_heights(fit: Fit, truth: Fit, seed: int, replicates: int, design: Any)
     return np.where(has_estimate(refits), refits.loglik, np.nan)
 
 
-def wald_test(fit: Fit, hypothesis: Any, value: Any = 0.0) -> HypothesisTest:
-    """Test that some quantities equal `value`, by their errors; robust ones if the fit has them.
+def wald_test(fit: Fit, hypothesis: PyTree, value: Numeric = 0.0) -> HypothesisTest:
+    """Test that some quantities equal given values, by their errors.
 
-    `hypothesis` is a name, a function of the model, a list of those, or a dict of values by name.
+    Args:
+        fit: A fit, single or batched. Robust errors carry over.
+        hypothesis: A name, a function of the model, a list of those, or a dict of values by name.
+        value: The value under the null hypothesis: one number, or one for each element.
+
+    Returns:
+        The statistic, its degrees of freedom and the p-value; in a batch, for each dataset.
+
+    Raises:
+        DataError: If `value` has the wrong size or is not inside the quantity's range, or if in a
+            single fit the quantities have no errors or a singular covariance.
     """
     require_estimate(fit, "wald_test")
     by_name = isinstance(hypothesis, Mapping) and not any(map(callable, hypothesis.values()))
@@ -221,10 +239,19 @@ def wald_test(fit: Fit, hypothesis: Any, value: Any = 0.0) -> HypothesisTest:
     return dataclasses.replace(test, notes=[f"The covariance is from {fit.errors}."])
 
 
-def score_test(fit: Fit, names: Any = None) -> HypothesisTest:
-    """Test whether freeing the fit's fixed parameters, or those in `names`, would improve it.
+def score_test(fit: Fit, names: str | Sequence[str] | None = None) -> HypothesisTest:
+    """Test whether freeing fixed parameters would improve a fit, by the observed information.
 
-    It needs only the fit under the null hypothesis, and uses the observed information there.
+    Args:
+        fit: The fit under the null hypothesis, made with `fixed`; single or batched.
+        names: The fixed parameters to free. By default, all.
+
+    Returns:
+        The statistic, its degrees of freedom and the p-value; in a batch, for each dataset.
+
+    Raises:
+        DataError: If those parameters were not fixed, or if a single fit is not interior or the
+            larger model's information there is not positive definite.
     """
     require_estimate(fit, "score_test")
     caution_if_robust(fit, "score_test")

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxest._types import Data, Values
 from jaxest.core.errors import DataError, ModelError
 from jaxest.core.faults import describe_data
 from jaxest.core.intake import take_in
@@ -22,13 +23,22 @@ from jaxest.runtime.kernels import call
 from jaxest.runtime.traced import Traced
 
 
-def latent_mean(fit: Fit, fn: Callable[[Array], Array] | None = None, *, data: Any = None) -> Any:
+def latent_mean(
+    fit: Fit, fn: Callable[[Array], Array] | None = None, *, data: Data = None
+) -> Values:
     """E[Z | row] or E[fn(Z) | row] at the estimate, for each row.
 
     Args:
         fit: A fit of a model with `complete_log_prob` and `latent`. A batch gives a list.
         fn: A function of z that returns an array. `lambda z: z == 1` gives a probability.
         data: Other rows than the fit's own. Of its own, those that it left out get NaN.
+
+    Returns:
+        An array with a first axis of rows, and then the shape of z or of `fn(z)`.
+
+    Raises:
+        ModelError: If the model has no latent variable.
+        DataError: If a single fit reached no maximum, or `data` cannot be used.
     """
     require_estimate(fit, "latent_mean")
     if fit.batched:

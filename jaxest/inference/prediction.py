@@ -1,7 +1,7 @@
 """Predictions for new rows, with their uncertainty."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxest._types import Data, RowFn, Seed, Values
 from jaxest.core.columns import as_arrays
 from jaxest.core.errors import DataError, ModelError, check_count, check_level, listing
 from jaxest.core.form import Column
@@ -33,15 +34,20 @@ from jaxest.solvers.derivatives import slopes_along
 _ROWS_AT_ONCE = 64
 
 
-def predict(
-    fit: Fit, data: Any = None, fn: Callable[[Any, Any], Any] | None = None
-) -> "Prediction":
+def predict(fit: Fit, data: Data = None, fn: RowFn | None = None) -> "Prediction":
     """The fitted model's mean response at each row of `data`.
 
     Args:
         fit: A fit, single or batched. Robust errors carry over.
         data: The rows to predict at, which need no response. By default, a single fit's own.
         fn: `fn(model, row)` gives an array to predict in place of `model.expected_value(row)`.
+
+    Returns:
+        Values and standard errors with an axis of rows, after a batch's axis.
+
+    Raises:
+        ModelError: If the model has no `expected_value`, and there is no `fn`.
+        DataError: If a single fit reached no maximum, or the rows are lacking or cannot be used.
     """
     require_estimate(fit, "predict")
     model = first_model(fit)
@@ -134,6 +140,15 @@ class Prediction(Result):
 
         Their ends are predictions at the edge of the parameters' Wald region. In a generalised
         linear model they are the usual ones, formed on the scale of the link.
+
+        Args:
+            level: The probability that an interval covers the true mean.
+
+        Returns:
+            The shape of `value`, with a last axis of the two limits.
+
+        Raises:
+            ValueError: If `level` is not between 0 and 1.
         """
         return self._limits(level).reshape(*self.value.shape, 2).copy()
 
@@ -152,12 +167,24 @@ class Prediction(Result):
         return self._found[level]
 
     def prediction_interval(
-        self, *, level: float = 0.95, key: Any = None, draws: int = 10_000
-    ) -> Any:
+        self, *, level: float = 0.95, key: Seed = None, draws: int = 10_000
+    ) -> Values:
         """Intervals for a new observation at each row; a dict of them if the model draws several.
 
         They are quantiles of the model's own draws, each under parameters drawn from the
         estimate's normal approximation.
+
+        Args:
+            level: The probability that an interval holds a new observation.
+            key: A JAX key or an integer seed.
+            draws: The number of draws at each row.
+
+        Returns:
+            An axis of rows after a batch's, and a last axis of the two limits.
+
+        Raises:
+            DataError: If a single fit has parameters that are not identified.
+            ModelError: If the model has no sampler.
         """
         check_level(level)
         check_count("draws", draws, 2)

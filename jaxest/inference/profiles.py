@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxest._types import Numeric, Seed, Targets, Values
 from jaxest.core.errors import DataError, check_count, listing
 from jaxest.core.links import normal_quantile
 from jaxest.core.tables import Page, Result, tidy
@@ -21,7 +22,7 @@ from jaxest.inference.traced import Request
 
 
 def profile(
-    fit: Fit, name_or_fn: Any = None, *, restarts: int | None = None, key: Any = None
+    fit: Fit, name_or_fn: Targets | None = None, *, restarts: int | None = None, key: Seed = None
 ) -> "Profile":
     """The likelihood of a quantity, maximised over everything else. Its 95% limits are found now.
 
@@ -32,6 +33,12 @@ def profile(
         restarts: How many other starts to try at each limit, in case a higher branch passes
             there. By default several are tried wherever that is cheap or the profile is irregular.
         key: A JAX key or an integer seed for those starts.
+
+    Returns:
+        The profile, which gives intervals at any level and the curve.
+
+    Raises:
+        DataError: If a single fit reached no maximum, or a name is unknown or wholly fixed.
     """
     require_estimate(fit, "profile")
     caution_if_robust(fit, "profile")
@@ -99,15 +106,25 @@ class Profile(Result):
         """The fit from the highest point met, or None if none was above the estimate."""
         return self._survey.better() if np.any(self.improved) else None
 
-    def conf_int(self, *, level: float = 0.95) -> Any:
-        """Likelihood-ratio intervals. One that the data do not bound ends at the range's end."""
+    def conf_int(self, *, level: float = 0.95) -> Values:
+        """Likelihood-ratio intervals. One that the data do not bound ends at the range's end.
+
+        Args:
+            level: The probability that an interval covers the true value.
+
+        Returns:
+            The quantity's shape with a last axis of the two limits; or a dict of those by name.
+
+        Raises:
+            ValueError: If `level` is not between 0 and 1.
+        """
         limits = self._limits(level)[0]
         if text := self._news():
             caution(text)
         return self._restore(limits.copy(), 1)
 
-    def loglik_at(self, value: Any) -> Any:
-        """The profile log-likelihood at a value, or at each of an array of them.
+    def loglik_at(self, value: Numeric) -> Values:
+        """The profile log-likelihood at a `value`, or at each of an array of them.
 
         It is -inf at a value that the quantity cannot take. The axes of `value` come last.
         """
@@ -119,12 +136,19 @@ class Profile(Result):
         return self._restore(heights, value.ndim)
 
     def curve(self, points: int = 41) -> Curve:
-        """The profile on a grid that reaches a little past the 95% limits."""
+        """The profile on a grid that reaches a little past the 95% limits.
+
+        Args:
+            points: The size of the grid; at least 3.
+
+        Returns:
+            `values` and `loglik`, each with the quantity's shape and a last axis of points.
+        """
         curve = self.flat_curve(points)
         return Curve(self._restore(curve.values, 1), self._restore(curve.loglik, 1))
 
     def flat_curve(self, points: int = 41) -> Curve:
-        """The same, with axes (datasets, elements, points)."""
+        """`curve` on this many `points`, with axes (datasets, elements, points)."""
         check_count("points", points, 3)
         if points not in self._curves:
             grid = self._grid(points)
@@ -134,7 +158,7 @@ class Profile(Result):
         return self._curves[points]
 
     def flat_conf_int(self, level: float = 0.95) -> np.ndarray:
-        """The limits, with axes (datasets, elements, sides)."""
+        """`conf_int` at this `level`, with axes (datasets, elements, sides)."""
         return self._limits(level)[0]
 
     @np.errstate(all="ignore")

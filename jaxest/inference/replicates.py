@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import ndtr, ndtri
 
+from jaxest._types import Targets, Values
 from jaxest.core.errors import ModelError, listing
 from jaxest.core.links import normal_quantile
 from jaxest.core.tables import Page, Result, tidy
@@ -60,6 +61,7 @@ class Bootstrap(Result):
     def of(
         fit: Fit, plan: Plan, values: np.ndarray, status: np.ndarray, quantity: Quantity
     ) -> "Bootstrap":
+        """The refits of `fit` by `plan`, with their `values` and `status`, as a `quantity`."""
         flat = values.reshape(-1, values.shape[-1])
         draws = values_at(fit, quantity, np.arange(len(flat)) // values.shape[-2], flat)
         draws = np.where(np.isnan(flat).any(1, keepdims=True), np.nan, draws)
@@ -68,8 +70,8 @@ class Bootstrap(Result):
             fit, plan, values, status, quantity.shape, linear, draws.reshape(*status.shape, -1)
         )
 
-    def derive(self, fn: Any) -> "Bootstrap":
-        """The same refits, seen through a function of the model."""
+    def derive(self, fn: Targets) -> "Bootstrap":
+        """The same refits, seen through `fn`: a name, a function of the model, or several."""
         return Bootstrap.of(
             self.fit, self.plan, self.values, self.status, quantity_of(self.fit, fn)
         )
@@ -109,11 +111,23 @@ class Bootstrap(Result):
     def se(self) -> Any:
         return self.shape.restore(self._moments[1])
 
-    def conf_int(self, *, level: float = 0.95, method: str = "percentile") -> Any:
-        """Intervals by `method`: "percentile", or "bca" to correct for bias and skewness."""
+    def conf_int(self, *, level: float = 0.95, method: str = "percentile") -> Values:
+        """Bootstrap intervals.
+
+        Args:
+            level: The probability that an interval covers the true value.
+            method: "percentile", or "bca" to correct for bias and skewness.
+
+        Returns:
+            The quantity's shape with a last axis of the two limits; or a dict of those by name.
+
+        Raises:
+            ValueError: If `level` is not between 0 and 1, or `method` is unknown.
+        """
         return self.shape.restore(self.flat_conf_int(level, method), 1)
 
     def flat_conf_int(self, level: float = 0.95, method: str = "percentile") -> np.ndarray:
+        """`conf_int` by `level` and `method`, of shape (elements, 2) after a batch's axis."""
         if method.lower() not in ("percentile", "bca"):
             raise ValueError(f"method must be 'percentile' or 'bca', and is {method!r}.")
         z = normal_quantile(level) * np.array([-1, 1])

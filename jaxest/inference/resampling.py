@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxest._types import Column, Data, Seed, Targets
 from jaxest.core.errors import DataError, check_count
 from jaxest.core.keys import key_data
 from jaxest.core.problem import Problem
@@ -31,13 +32,13 @@ _TOLERANCE = 1e-3  # in standard errors; far below the Monte Carlo error
 
 def bootstrap(
     fit: Fit,
-    key: Any = None,
+    key: Seed = None,
     replicates: int = 2000,
     *,
-    fn: Any = None,
-    clusters: Any = None,
+    fn: Targets | None = None,
+    clusters: Column | str | None = None,
     parametric: bool = False,
-    design: Any = None,
+    design: Data = None,
     sampling_weights: bool = False,
     progress: bool | None = None,
 ) -> Bootstrap:
@@ -54,6 +55,13 @@ def bootstrap(
         sampling_weights: Whether rows carry their weights with them. By default whole-number
             weights are frequencies, and the observations that they count are resampled.
         progress: Whether to show a bar. By default one appears after two seconds.
+
+    Returns:
+        The refits, with their errors and intervals. Failed refits give an `EstimationWarning`.
+
+    Raises:
+        DataError: If a single fit did not converge, or `fn` names no parameter.
+        ValueError: If `clusters` comes with `parametric`, or `design` without it.
     """
     require_estimate(fit, "bootstrap")
     check_count("replicates", replicates, 2)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._types import Column
 from jaxest.core.errors import DataError, ModelError
 from jaxest.core.padding import bucket
 from jaxest.core.problem import Problem
@@ -28,7 +29,11 @@ from jaxest.runtime.tracing import namespace, tracing
 
 
 def robust(
-    fit: Fit, clusters: Any = None, *, sampling_weights: bool = False, adjust: bool = False
+    fit: Fit,
+    clusters: Column | str | None = None,
+    *,
+    sampling_weights: bool = False,
+    adjust: bool = False,
 ) -> Fit:
     """The same fit with the sandwich covariance.
 
@@ -39,6 +44,13 @@ def robust(
         sampling_weights: Whether the fit's weights are inverse sampling probabilities, which
             enter the scores' variance squared. By default they are frequencies.
         adjust: Whether to multiply the covariance by m / (m - 1), for m rows or clusters.
+
+    Returns:
+        A fit with the same estimates, whose errors carry over to what is derived from it.
+
+    Raises:
+        ModelError: If the likelihood has no term for each row or step.
+        DataError: If a single fit reached no maximum, or has no weights for `sampling_weights`.
     """
     require_estimate(fit, "robust", traceable=True)
     problem = fit.problems.groups[0]

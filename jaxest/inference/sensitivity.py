@@ -48,6 +48,13 @@ def stability(fit: Fit, *, size: float = 0.25) -> "Stability":
         fit: A fit, single or batched.
         size: The length of each change, over all the rows together: in units of a column's spread
             for the values, and of observations for the weights.
+
+    Returns:
+        A verdict, the refits behind it, and the estimate's derivatives in the data.
+
+    Raises:
+        DataError: If a single fit is unfinished, or every parameter is fixed.
+        ModelError: If the model has no rows to reweight and no derivative in its data.
     """
     require_fit(fit, "stability")
     if not 0 < size < np.inf:

@@ -8,14 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._types import Data, Key, Limit, Numeric, Row, Stats, Table
 from jaxest.core.errors import DataError, ModelError
-from jaxest.core.model import const
+from jaxest.core.latent_domains import Continuous, Count
+from jaxest.core.model import Model, const
 from jaxest.extend import listing
 from jaxest.models.censored_data import Between, Flagged, points_of
 from jaxest.models.censored_em import conditional_stats, possible_values
 from jaxest.models.censored_tails import log_cdf, log_sf
 from jaxest.models.regression import Regression
-from jaxest.models.wrapper import Wrapper, as_limit, innermost, only, per_row, require_tails, start
+from jaxest.models.wrapper import (
+    Response,
+    Wrapper,
+    as_limit,
+    innermost,
+    only,
+    per_row,
+    require_tails,
+    start,
+)
 
 _VALUES = ("value", "time", "y")
 _NEEDS_LIMITS = (
@@ -39,10 +50,13 @@ class Censored(Wrapper):
         left: A limit, or a column of them. Values at or below it are censored there.
         right: Likewise for values at or above it.
         inclusive: For counts: a lower bound c means "c or more", and not "more than c".
+
+    Raises:
+        ModelError: If the family has no distribution function, or an option is invalid.
     """
 
-    left: Any = const()
-    right: Any = const()
+    left: Numeric = const()
+    right: Numeric = const()
     observed: str | None = None
     censored: str | None = None
     side: str = "right"
@@ -52,7 +66,7 @@ class Censored(Wrapper):
 
     def __init__(
         self,
-        family: Any,
+        family: Model,
         response: str | Sequence[str] | None = None,
         *,
         observed: str | None = None,
@@ -84,11 +98,11 @@ class Censored(Wrapper):
             return not self.defines("m_step")
         return super().defines(method)
 
-    def given(self, row: Any) -> Any:
+    def given(self, row: Row) -> Model:
         limits = {side: self._limit(row, side) for side in ("left", "right")}
         return super().given(row).replace(**limits)
 
-    def _limit(self, row: Any, side: str) -> Any:
+    def _limit(self, row: Row, side: str) -> Limit:
         limit = getattr(self, side)
         if isinstance(limit, str) and isinstance(row, Mapping) and limit not in row:
             return None  # new data to predict from need no limits, and `read` insists on them
@@ -99,13 +113,13 @@ class Censored(Wrapper):
     def _has_limits(self) -> bool:
         return self.left is not None or self.right is not None
 
-    def _name(self, name: Any) -> Any:
+    def _name(self, name: Response) -> Response:
         model: Any = self
         while not name and isinstance(model, Wrapper):
             name, model = model.response, model.family
         return name
 
-    def _flag_column(self, row: Mapping[str, Any], side: str) -> tuple[str, bool] | None:
+    def _flag_column(self, row: Table, side: str) -> tuple[str, bool] | None:
         """The column that marks censoring on this side, and whether true means observed."""
         if side == self.side and (named := self.observed or self.censored):
             return named, self.observed is not None
@@ -114,7 +128,7 @@ class Censored(Wrapper):
             usual |= {"censored": False, "observed": True, "event": True}
         return next(((key, observed) for key, observed in usual.items() if key in row), None)
 
-    def _columns(self, row: Mapping[str, Any], name: Any) -> Any:
+    def _columns(self, row: Table, name: Response) -> Response:
         """The column of values, or the pair of bounds; None if the row has neither."""
         if name:
             return name
@@ -126,13 +140,13 @@ class Censored(Wrapper):
             return found[0]
         return None
 
-    def roles(self, table: Mapping[str, Any], name: Any = None) -> set[Any]:
+    def roles(self, table: Table, name: Response = None) -> set[Any]:
         flags = filter(None, (self._flag_column(table, side) for side in ("left", "right")))
         limits = [limit for limit in (self.left, self.right) if isinstance(limit, str)]
         own = {*(flag for flag, _ in flags), *limits, "left_limit", "right_limit", "inspections"}
         return own | super().roles(table, self._columns(table, self._name(name)))
 
-    def read(self, row: Any, name: Any = None) -> Flagged | Between:
+    def read(self, row: Row, name: Response = None) -> Flagged | Between:
         if isinstance(row, (Flagged, Between)):
             return row
         name, source = self._name(name), row
@@ -183,11 +197,11 @@ class Censored(Wrapper):
     def log_sf(self, x: Array) -> Array:
         return log_sf(self.family, x)
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         """The mean of the true value, as if nothing were censored."""
         return self.family.expected_value(row)
 
-    def response_sample(self, key: Array) -> Flagged:
+    def response_sample(self, key: Key) -> Flagged:
         true = jnp.asarray(self.family.sample(key), float)
         left = None if self.left is None else true <= self.left
         right = None
@@ -195,7 +209,7 @@ class Censored(Wrapper):
             right = true >= self.right if self.inclusive else true > self.right
         return Flagged(jnp.clip(true, self.left, self.right), left, right)
 
-    def write(self, draw: Flagged, row: Any, name: Any = None) -> Any:
+    def write(self, draw: Flagged, row: Row, name: Response = None) -> Row:
         name, source = self._name(name), row if isinstance(row, Mapping) else {}
         for limit in (self.left, self.right):
             if isinstance(limit, str) and limit not in source:
@@ -214,7 +228,7 @@ class Censored(Wrapper):
             return {nested: part}
         return part if isinstance(row, Mapping) or name or len(part) > 1 else draw.value
 
-    def _written_flags(self, draw: Flagged, source: Mapping[str, Any]) -> dict[str, Array]:
+    def _written_flags(self, draw: Flagged, source: Table) -> dict[str, Array]:
         written = {}
         for side, flag in (("left", draw.left), ("right", draw.right)):
             column = self._flag_column(source, side)
@@ -228,7 +242,7 @@ class Censored(Wrapper):
                 written[key] = ~flag if observed else flag
         return written
 
-    def response_start(self, responses: Any, data: Any, key: Array) -> Self:
+    def response_start(self, responses: Data, data: Data, key: Key) -> Self:
         points = points_of(responses)
         if self.discrete:
             points = jnp.floor(points)
@@ -236,24 +250,24 @@ class Censored(Wrapper):
             points, data = only(jax.vmap(innermost(self).in_support)(points), (points, data))
         return self.replace(family=start(self.family, points, data, key))
 
-    def expected_stats(self, row: Any) -> Any:
+    def expected_stats(self, row: Row) -> Stats:
         observation = self.read(row)
         density = lambda family: observation.log_prob(family, self.inclusive)
         if isinstance(self.family, Regression):
             return self.family.normal_stats(row, density)
         return conditional_stats(self.family, density, observation.point(), observation.is_exact())
 
-    def complete_log_prob(self, row: Any, z: Array) -> Array:
+    def complete_log_prob(self, row: Row, z: Array) -> Array:
         return self.given(row).family.log_prob(z)
 
-    def latent(self, row: Any) -> Any:
+    def latent(self, row: Row) -> Continuous | Count:
         return possible_values(self.given(row).family, self.read(row), self.inclusive)
 
-    def m_step(self, stats: Any) -> Self:
+    def m_step(self, stats: Stats) -> Self:
         return self.replace(family=self.family.m_step(stats))
 
 
-def _inspected(draw: Flagged, row: Any, family: Any, inclusive: bool) -> tuple[Array, Array]:
+def _inspected(draw: Flagged, row: Row, family: Model, inclusive: bool) -> tuple[Array, Array]:
     """A draw as bounds: those of the inspections on either side of it, if there are any."""
     lower, upper = draw.value, draw.value
     if isinstance(row, Mapping) and "inspections" in row:

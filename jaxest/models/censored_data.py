@@ -6,7 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._types import Column, Data
 from jaxest.core.errors import DataError
+from jaxest.core.model import Model
 from jaxest.extend import Unreadable, as_column, check_indexes, is_tracer, namespace, rows_named
 from jaxest.models.censored_tails import just_below, log_between, log_cdf, log_sf
 
@@ -24,13 +26,13 @@ class Flagged(NamedTuple):
     def is_exact(self) -> Any:
         return sum(flag for flag in self[1:] if flag is not None) == 0
 
-    def bounds(self, family: Any, inclusive: bool) -> tuple[Array, Array]:
+    def bounds(self, family: Model, inclusive: bool) -> tuple[Array, Array]:
         """The interval (lower, upper] of a censored row."""
         left, right = (False if flag is None else flag == 1 for flag in self[1:])
         lower = just_below(family, self.value) if inclusive else self.value
         return jnp.where(left, -jnp.inf, lower), jnp.where(right, jnp.inf, self.value)
 
-    def log_prob(self, family: Any, inclusive: bool) -> Array:
+    def log_prob(self, family: Model, inclusive: bool) -> Array:
         density = family.log_prob(self.value)
         if self.left is not None:
             density = jnp.where(self.left == 1, log_cdf(family, self.value), density)
@@ -39,7 +41,7 @@ class Flagged(NamedTuple):
             density = jnp.where(self.right == 1, log_sf(family, limit), density)
         return density
 
-    def in_support(self, family: Any) -> Array:
+    def in_support(self, family: Model) -> Array:
         flags = [flag for flag in self[1:] if flag is not None]
         limit = jnp.floor(self.value) if family.discrete else self.value
         valid = jnp.where(
@@ -65,10 +67,10 @@ class Between(NamedTuple):
     def is_exact(self) -> Array:
         return self.lower == self.upper
 
-    def bounds(self, family: Any, inclusive: bool) -> tuple[Array, Array]:
+    def bounds(self, family: Model, inclusive: bool) -> tuple[Array, Array]:
         return just_below(family, self.lower) if inclusive else self.lower, self.upper
 
-    def log_prob(self, family: Any, inclusive: bool) -> Array:
+    def log_prob(self, family: Model, inclusive: bool) -> Array:
         exact, middle, width = self.is_exact(), self.point(), self.upper - self.lower
         density, mass = (
             family.log_prob(middle),
@@ -85,38 +87,70 @@ class Between(NamedTuple):
             mass = jnp.where(narrow, density + log_width, mass)
         return jnp.where(exact, density, mass)
 
-    def in_support(self, family: Any) -> Array:
+    def in_support(self, family: Model) -> Array:
         return jnp.where(self.is_exact(), family.in_support(self.lower), self.lower < self.upper)
 
 
-def points_of(responses: Any) -> Any:
+def points_of(responses: Data) -> Data:
     """A value for each response, censored or not."""
     return responses.point() if isinstance(responses, (Flagged, Between)) else responses
 
 
-def right_censored(value: Any, *, observed: Any = None, censored: Any = None) -> dict[str, Any]:
+def right_censored(
+    value: Column, *, observed: Column = None, censored: Column = None
+) -> dict[str, Column]:
     """Columns for `Censored`, in which a censored row is known only to exceed its value.
 
-    Give one of `observed` (true where the event was seen) and `censored` (true where it was not).
+    Args:
+        value: The times or limits, (rows,).
+        observed: True where the event was seen, (rows,).
+        censored: True where it was not. Give this or `observed`.
+
+    Returns:
+        The columns "value" and "right_censored".
+
+    Raises:
+        DataError: Unless there is exactly one column of flags, and each is 0 or 1.
     """
     check_indexes(value=value, flags=observed if censored is None else censored)
     return {"value": _numbers(value, "value"), "right_censored": _flags(observed, censored)}
 
 
-def left_censored(value: Any, *, observed: Any = None, censored: Any = None) -> dict[str, Any]:
+def left_censored(
+    value: Column, *, observed: Column = None, censored: Column = None
+) -> dict[str, Column]:
     """Columns for `Censored`, in which a censored row is known only to be at most its value.
 
-    Give one of `observed` (true where the value was measured) and `censored` (true where not).
+    Args:
+        value: The measurements or limits, (rows,).
+        observed: True where the value was measured, (rows,).
+        censored: True where it was not. Give this or `observed`.
+
+    Returns:
+        The columns "value" and "left_censored".
+
+    Raises:
+        DataError: Unless there is exactly one column of flags, and each is 0 or 1.
     """
     check_indexes(value=value, flags=observed if censored is None else censored)
     return {"value": _numbers(value, "value"), "left_censored": _flags(observed, censored)}
 
 
-def interval_censored(lower: Any, upper: Any) -> dict[str, Any]:
+def interval_censored(lower: Column, upper: Column) -> dict[str, Column]:
     """Columns for `Censored`, in which each row lies in (lower, upper].
 
     Equal bounds give an exact value. A bound that is infinite or NaN leaves that side open, and a
     row with two NaN bounds is missing.
+
+    Args:
+        lower: The lower bounds, (rows,).
+        upper: The upper bounds, (rows,).
+
+    Returns:
+        The columns "lower" and "upper".
+
+    Raises:
+        DataError: If a bound is not numeric.
     """
     check_indexes(lower=lower, upper=upper)
     xp, lower, upper = namespace(), _numbers(lower, "lower"), _numbers(upper, "upper")
@@ -127,14 +161,14 @@ def interval_censored(lower: Any, upper: Any) -> dict[str, Any]:
     }
 
 
-def _numbers(values: Any, name: str) -> Any:
+def _numbers(values: Column, name: str) -> Column:
     column = as_column(values)
     if isinstance(column, Unreadable):
         raise DataError(f"{name} {column.reason}.")
     return column.astype(float, copy=False)
 
 
-def _flags(observed: Any, censored: Any) -> Any:
+def _flags(observed: Column, censored: Column) -> Column:
     if (observed is None) == (censored is None):
         raise DataError(
             "Give exactly one of observed= (true where the value is exact) and censored= (true "

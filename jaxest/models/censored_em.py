@@ -9,7 +9,9 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from jaxest._types import Stats
 from jaxest.core.latent_domains import Continuous, Count
+from jaxest.core.model import Model
 from jaxest.extend import params_of, with_params
 from jaxest.models.regression_predictor import solve_normal_equations
 
@@ -17,8 +19,8 @@ _PROBES = 32
 
 
 def conditional_stats(
-    family: Any, log_prob: Callable[[Any], Array], value: Array, exact: Array
-) -> Any:
+    family: Model, log_prob: Callable[[Model], Array], value: Array, exact: Array
+) -> Stats:
     """E[family.expected_stats(X) | the row], where `log_prob(family)` is the row's likelihood.
 
     In an exponential family the statistics are an affine function of the score, which a few probe
@@ -47,7 +49,7 @@ def conditional_stats(
     return unflatten(jnp.where(exact, own, mean))
 
 
-def possible_values(family: Any, observation: Any, inclusive: bool) -> Continuous | Count:
+def possible_values(family: Model, observation: Any, inclusive: bool) -> Continuous | Count:
     """Where the true value of a row may lie, for quadrature or a sum."""
     lower, upper = observation.bounds(family, inclusive)
     least, most = family.support_bounds

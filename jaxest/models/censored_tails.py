@@ -5,27 +5,29 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxest._types import Numeric
+from jaxest.core.model import Model
 from jaxest.numerics.special import log1mexp
 
 
-def log_cdf(family: Any, x: Array) -> Array:
+def log_cdf(family: Model, x: Array) -> Array:
     """log P(X <= x) at a finite x, from whichever tail the family defines."""
     x = _floored(family, x)
     return family.log_cdf(x) if family.defines("log_cdf") else _complement(family.log_sf(x))
 
 
-def log_sf(family: Any, x: Array) -> Array:
+def log_sf(family: Model, x: Array) -> Array:
     """log P(X > x) at a finite x, from whichever tail the family defines."""
     x = _floored(family, x)
     return family.log_sf(x) if family.defines("log_sf") else _complement(family.log_cdf(x))
 
 
-def just_below(family: Any, x: Array) -> Array:
+def just_below(family: Model, x: Array) -> Array:
     """The point at which P(X > point) is P(X >= x)."""
     return jnp.ceil(x) - 1 if family.discrete else x
 
 
-def _floored(family: Any, x: Array) -> Array:
+def _floored(family: Model, x: Array) -> Array:
     x = jnp.asarray(x, float)
     return jnp.floor(x) if family.discrete else x
 
@@ -41,7 +43,7 @@ def log_difference(large: Array, small: Array) -> Array:
     return jnp.where(empty, -jnp.inf, large + jnp.where(nothing, 0, log1mexp(gap)))
 
 
-def log_between(family: Any, lower: Any, upper: Any) -> Array:
+def log_between(family: Model, lower: Numeric, upper: Numeric) -> Array:
     """log P(lower < X <= upper). A bound may be infinite, or None if it always is."""
     if lower is None and upper is None:
         return jnp.zeros(())
@@ -65,7 +67,7 @@ def log_between(family: Any, lower: Any, upper: Any) -> Array:
     return log_difference(whole, jnp.where(below > above, above, below))
 
 
-def quantile(family: Any, log_below: Array, log_above: Array) -> Array:
+def quantile(family: Model, log_below: Array, log_above: Array) -> Array:
     """The least x that has these log probabilities at or below it, and above it.
 
     Bisection on the bits of a float needs no scale and no bracket. It has no derivative.

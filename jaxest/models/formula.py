@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxest._types import Column, Table
 from jaxest.core.errors import DataError
 from jaxest.extend import (
     Unreadable,
@@ -49,7 +50,7 @@ class Encoding:
         states = self.spec.encoder_state.items()
         return {expr: x["categories"] for expr, (_, x) in states if "categories" in x}
 
-    def can_read(self, table: Mapping[str, Any]) -> bool:
+    def can_read(self, table: Table) -> bool:
         """Whether the table has concrete values of every column that the formula needs."""
         names = _needed(self.spec.formula, table)
         return bool(names) and not (tracing() or any(table.get(name) is None for name in names))
@@ -97,7 +98,7 @@ def pooled(encodings: Sequence[Encoding]) -> Encoding:
 
 def encode(
     formula: str,
-    table: Mapping[str, Any],
+    table: Table,
     known: Encoding | None = None,
     learned: Any = None,
     reserved: frozenset[str] = frozenset(),
@@ -157,7 +158,7 @@ class _Encoder:
             columns = {name: self._as_learned(name, x) for name, x in columns.items()}
         self.columns = columns
 
-    def _as_learned(self, name: str, column: Any) -> Any:
+    def _as_learned(self, name: str, column: Column) -> Any:
         """The column as a category if and only if it was one when the encoding was learned."""
         pandas = require("pandas", "frames")
         if name in self.declared:
@@ -293,7 +294,7 @@ def _whole_as_integers(values: Any) -> Any:
     return values.astype(np.int64) if whole else values
 
 
-def _needed(terms: Any, table: Mapping[str, Any]) -> list[str]:
+def _needed(terms: Any, table: Table) -> list[str]:
     """The columns that the terms read, whether or not the table has them."""
     plain = {expr for expr, code in factors(terms).items() if not code}
     builtin = lambda name: name in formulaic().transforms.TRANSFORMS or hasattr(builtins, name)
@@ -302,7 +303,7 @@ def _needed(terms: Any, table: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _columns(formula: str, terms: Any, table: Mapping[str, Any]) -> tuple[dict, tuple[int, ...]]:
+def _columns(formula: str, terms: Any, table: Table) -> tuple[dict, tuple[int, ...]]:
     """The columns that the terms read, as series with any batch axis folded into the rows."""
     table = {name: x for name, x in table.items() if x is not None and not isinstance(x, Mapping)}
     columns = {name: table[name] for name in _needed(terms, table) if name in table}
@@ -326,7 +327,7 @@ def _columns(formula: str, terms: Any, table: Mapping[str, Any]) -> tuple[dict, 
     return {name: _series(name, x, shape) for name, x in columns.items()}, shape
 
 
-def _series(name: str, column: Any, shape: tuple[int, ...] | None = None) -> Any:
+def _series(name: str, column: Column, shape: tuple[int, ...] | None = None) -> Any:
     """A column as a category, as floats, as dates, or else as Python objects."""
     pandas = require("pandas", "frames")
     if isinstance(

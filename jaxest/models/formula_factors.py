@@ -4,11 +4,11 @@ import ast
 import contextlib
 import functools
 import zlib
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxest._types import Table
 from jaxest.extend import require
 from jaxest.models.formula_syntax import formulaic, names_in, tree
 
@@ -47,7 +47,7 @@ def _is_plain(expr: str) -> bool:
     )
 
 
-def evaluate(expr: str, columns: Mapping[str, Any], state: dict, learn: bool = False) -> Any:
+def evaluate(expr: str, columns: Table, state: dict, learn: bool = False) -> Any:
     """The value of some code. Transforms and summaries, such as `np.mean(x)`, use the `state`."""
     layers = formulaic().utils.layered_mapping.LayeredMapping
     known: dict[str, Any] = {}
@@ -103,7 +103,7 @@ def checksum(value: Any) -> np.ndarray:
     return np.asarray(zlib.crc32(text))
 
 
-def reads_other_rows(expr: str, columns: Mapping[str, Any], state: dict, value: Any) -> bool:
+def reads_other_rows(expr: str, columns: Table, state: dict, value: Any) -> bool:
     """Whether a row's value changes with the rows around it, as a lag's or a rank's does."""
     if _is_plain(expr):
         return False

@@ -1,14 +1,15 @@
 """Gaussian components: restricted covariances, and an E-step by matrix products."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxest._types import Data, Key, Row, Stats
 from jaxest.core.constraints import positive
-from jaxest.core.model import param
+from jaxest.core.model import Model, param
 from jaxest.extend import cholesky_pair
 from jaxest.extend.special import LOG_ROOT_TWO_PI
 from jaxest.models.families.base import Multivariate
@@ -24,32 +25,32 @@ class DiagonalNormal(Multivariate):
     cov: Array = param(positive)
     spherical: bool = False
 
-    def _gaps(self, row: Any) -> tuple[Array, Array]:
+    def _gaps(self, row: Row) -> tuple[Array, Array]:
         x = self.as_vector(row, self.require_parameters()[0])
         seen = ~jnp.isnan(x)
         return jnp.where(seen, x - self.loc, 0), seen.astype(float)
 
-    def log_prob(self, row: Any) -> Array:
+    def log_prob(self, row: Row) -> Array:
         gaps, seen = self._gaps(row)
         return -jnp.sum(gaps**2 / (2 * self.cov) + seen * (jnp.log(self.cov) / 2 + LOG_ROOT_TWO_PI))
 
-    def in_support(self, row: Any) -> Array:
+    def in_support(self, row: Row) -> Array:
         return ~jnp.isinf(self.as_value(row)).any(-1)
 
-    def sample(self, key: Array, row: Any = None) -> Array:
+    def sample(self, key: Key, row: Row = None) -> Array:
         return self.loc + jnp.sqrt(self.cov) * jax.random.normal(key, self.loc.shape)
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return self.loc
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         x = self.as_vectors(data)
         variances = jnp.nanvar(x, 0)
         return self.fill_unset(
             loc=jnp.nanmean(x, 0), cov=variances.mean() if self.spherical else variances
         )
 
-    def expected_stats(self, row: Any) -> tuple[Array, Array, Array]:
+    def expected_stats(self, row: Row) -> tuple[Array, Array, Array]:
         gaps, seen = self._gaps(row)
         return seen, gaps, gaps**2
 
@@ -86,13 +87,13 @@ class Gaussians(Stack):
         return tied or not self.shared
 
     def widths(self) -> Array:
-        def width(model: Any) -> Array:
+        def width(model: Model) -> Array:
             variances = model.cov if isinstance(model, DiagonalNormal) else model.cov.diagonal()
             return jnp.sqrt(variances) * jnp.ones_like(model.loc)
 
         return self.map(width)
 
-    def evaluate(self, rows: Any, lead: int = 1) -> tuple[Array, Callable[[Array], Any]]:
+    def evaluate(self, rows: Data, lead: int = 1) -> tuple[Array, Callable[[Array], Stats]]:
         diagonal = isinstance(self.family, DiagonalNormal)
         if diagonal or self.family.incomplete or not isinstance(rows, jax.Array):
             return super().evaluate(rows, lead)

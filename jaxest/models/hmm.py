@@ -1,16 +1,17 @@
 """Hidden Markov models with any emissions."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxest._types import Data, Key, Numeric, Row, Seed, Stats, Values
 from jaxest.core.constraints import simplex
 from jaxest.core.errors import DataError, ModelError
-from jaxest.core.model import param
+from jaxest.core.model import Model, param
 from jaxest.extend import (
     apply,
     as_arrays,
@@ -29,14 +30,14 @@ from jaxest.models.hmm_recursions import Lanes, safe_log
 from jaxest.models.hmm_sequences import Sequences, beginnings, joined, lists_sequences
 from jaxest.models.mixture_arguments import as_components
 from jaxest.models.mixture_base import Labelled
-from jaxest.models.mixture_components import total_over
+from jaxest.models.mixture_components import Components, total_over
 from jaxest.models.mixture_starts import completed, started
 
 
 class _Steps(NamedTuple):
     """Every step in one flat table, and the shape that they came in."""
 
-    rows: Any
+    rows: Data
     first: Array
     seen: Array | None  # None if no step can be missing
     shape: tuple[int, ...]
@@ -58,21 +59,25 @@ class HMM(Labelled):
         shared: Names of parameters that the states have in common.
         sequence: The column of a table that says which sequence each row belongs to.
         gaps: Whether a step with NaN is one that was not observed, and not an error.
+
+    Raises:
+        ModelError: If an emission has no `log_prob`, the number of states is unclear, or
+            `transition` is not of shape (k, k).
     """
 
     transition: Array = param(simplex)
-    initial: Any = param(simplex)
+    initial: Numeric = param(simplex)
     sequence: str | None = None
     gaps: bool = False
     has_zeros: bool = False
 
     def __init__(
         self,
-        emission: Any,
+        emission: Model | Sequence[Model],
         k: int | None = None,
         *,
-        transition: Any = None,
-        initial: Any = None,
+        transition: Numeric = None,
+        initial: Numeric = None,
         covariance: str = "full",
         shared: str | Sequence[str] = (),
         sequence: str | None = None,
@@ -113,13 +118,17 @@ class HMM(Labelled):
         return answers[method] if method in answers else super().defines(method)
 
     def with_k(self, k: int) -> Self:
-        """The same kind of model with k states, and its parameters unset."""
+        """The same kind of model with `k` states, and its parameters unset.
+
+        Raises:
+            ModelError: If the emissions are of different families.
+        """
         initial = self.initial if isinstance(self.initial, str) else None
         parts = self._resized_parts(k)
         return self.replace(parts=parts, transition=None, initial=initial, has_zeros=False)
 
     def stationary(self) -> Array:
-        """The distribution of the state in the long run."""
+        """The distribution of the state in the long run: (k,)."""
         # Eliminating one state at a time (Grassmann, Taksar and Heyman) never subtracts.
         matrix, columns = jnp.asarray(self.transition), []
         for n in range(self.k - 1, 0, -1):
@@ -139,7 +148,7 @@ class HMM(Labelled):
     def _emits_vectors(self) -> bool:
         return isinstance(self.parts.kinds()[0], Multivariate)
 
-    def prepare_data(self, data: Any) -> tuple[Self, Any]:
+    def prepare_data(self, data: Data) -> tuple[Self, Data]:
         first, parts, data = None, self.parts, collected(data)
         if lists_sequences(data, self._emits_vectors):
             data = list(data)
@@ -155,7 +164,9 @@ class HMM(Labelled):
         parts, data = parts.prepare_data(data)
         return self.replace(parts=parts), data if first is None else Sequences(data, first)
 
-    def _unframed(self, parts: Any, data: Any, table: bool = False) -> tuple[Any, Any]:
+    def _unframed(
+        self, parts: Components, data: Data, table: bool = False
+    ) -> tuple[Components, Data]:
         """A frame as a matrix if its rows are vectors. Its columns are never sequences."""
         if not (table or is_frame(data)):
             return parts, data
@@ -180,7 +191,7 @@ class HMM(Labelled):
         except (TypeError, ValueError, IndexError):
             return False
 
-    def _steps(self, data: Any) -> _Steps:
+    def _steps(self, data: Data) -> _Steps:
         rows, first = data if isinstance(data, Sequences) else (data, None)
         rows = jax.tree.map(jnp.asarray, rows)
         shape = jax.tree.leaves(rows)[0].shape[:1]
@@ -208,14 +219,14 @@ class HMM(Labelled):
             rows = take(rows, source)
         return _Steps(rows, jnp.ravel(first) > 0, seen, shape)
 
-    def _folded(self, steps: _Steps) -> tuple[Lanes, Any, Any, Array]:
+    def _folded(self, steps: _Steps) -> tuple[Lanes, Data, Array | None, Array]:
         """The lanes; and in them the rows, which were seen, and each state's log density."""
         lanes = Lanes.single(len(steps.first)) if self.has_zeros else Lanes.of(steps.shape, self.k)
         rows, seen = jax.tree.map(lanes.fold, (steps.rows, steps.seen))
         logs = self.parts.evaluate(rows, 2)[0]
         return lanes, rows, seen, logs if seen is None else jnp.where(seen[None], logs, 0)
 
-    def log_likelihood_terms(self, data: Any) -> Array:
+    def log_likelihood_terms(self, data: Data) -> Array:
         steps = self._steps(data)
         lanes, _, _, logs = self._folded(steps)
         chain = self._initial(), jnp.asarray(self.transition)
@@ -224,16 +235,16 @@ class HMM(Labelled):
             return recursions.log_terms(initial, transition, logs[..., 0].T, steps.first)
         return recursions.scaled_terms(*chain, logs, steps.first, lanes)
 
-    def log_likelihood(self, data: Any) -> Array:
+    def log_likelihood(self, data: Data) -> Array:
         model, data = self.prepare_data(data)
         return jnp.sum(model.log_likelihood_terms(as_arrays(data)))
 
-    def block_stats(self, rows: Any, weights: Any) -> tuple[Array, Any]:
+    def block_stats(self, rows: Data, weights: Array | None) -> tuple[Array, Stats]:
         steps, closed = self._steps(rows), self.defines("m_step")
         lanes, rows, seen, logs = self._folded(steps)
         chain = self._initial(), jnp.asarray(self.transition)
 
-        def summed(span: tuple[Any, Any], shares: Array) -> Any:
+        def summed(span: tuple[Data, Array | None], shares: Array) -> Stats:
             shares = shares if span[1] is None else shares * span[1][None]
             if not closed:
                 return shares, span[0]
@@ -250,10 +261,10 @@ class HMM(Labelled):
         own = found.sums if closed and not self.has_zeros else summed((rows, seen), found.sums)
         return found.loglik, (found.starts, found.moves, *own)
 
-    def e_step(self, data: Any) -> Any:
+    def e_step(self, data: Data) -> Stats:
         return self.block_stats(data, None)[1]
 
-    def m_step(self, stats: Any) -> Self:
+    def m_step(self, stats: Stats) -> Self:
         starts, moves, counts, own = stats
         leaving = moves.sum(1, keepdims=True)
         return self.replace(
@@ -262,7 +273,7 @@ class HMM(Labelled):
             initial=self.initial if isinstance(self.initial, str) else starts / starts.sum(),
         )
 
-    def expected_log_likelihood(self, stats: Any) -> Array:
+    def expected_log_likelihood(self, stats: Stats) -> Array:
         starts, moves, shares, rows = stats
         logs = (
             safe_log(self._initial()),
@@ -272,7 +283,7 @@ class HMM(Labelled):
         pairs = zip((starts, moves, shares), logs, strict=True)
         return jnp.stack([jnp.vdot(n, jnp.where(n > 0, log, 0)) for n, log in pairs]).sum()
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         k, parts, shares = self.k, self.parts, jnp.full(self.k, 1 / self.k)
         if parts.needs_start:
             steps = self._steps(data)
@@ -297,7 +308,7 @@ class HMM(Labelled):
             initial=initial if self.initial is None else self.initial,
         )
 
-    def in_support(self, row: Any) -> Array:
+    def in_support(self, row: Row) -> Array:
         row = row.rows if isinstance(row, Sequences) else row
         valid = self.parts.in_support(row)
         if self.gaps:  # a row may be a whole sequence here, so a gap must not excuse the rest
@@ -316,14 +327,19 @@ class HMM(Labelled):
             initial=self.initial if isinstance(self.initial, str) else self._initial()[order],
         )
 
-    def describe_collapse(self, name: str, index: tuple[int, ...], data: Any) -> str | None:
+    def describe_collapse(self, name: str, index: tuple[int, ...], data: Data) -> str | None:
         return mixture_collapse.describe(self.parts, name, index, self._steps(data).rows, "state")
 
-    def sample_data(self, key: Array, design: Any) -> Any:
+    def sample_data(self, key: Key, design: Data) -> Data:
         return self.sample_with_states(key, design)[0]
 
-    def sample_with_states(self, key: Any, design: Any) -> tuple[Any, Array]:
-        """A dataset and its hidden states. `design` is a number of steps, or a dataset to mimic."""
+    def sample_with_states(self, key: Seed, design: Data) -> tuple[Data, Array]:
+        """A dataset and its hidden states, (steps,) for one sequence.
+
+        Args:
+            key: A JAX key or an integer seed.
+            design: A number of steps, or a dataset to mimic.
+        """
         if isinstance(design, (int, np.integer)):
             steps = _Steps(None, jnp.arange(design) == 0, None, (int(design),))
         else:
@@ -350,15 +366,23 @@ class HMM(Labelled):
             )
         return design._replace(rows=rows) if isinstance(design, Sequences) else rows, states
 
-    def smooth(self, data: Any) -> Any:
-        """P(state | the whole sequence) at each step: (steps, k), or a list for a list."""
+    def smooth(self, data: Data) -> Values:
+        """P(state | the whole sequence) at each step of `data`: (steps, k), or a list for a list.
+
+        Raises:
+            DataError: If a parameter is unset, or a fit would refuse the data.
+        """
         return self._decode(_smoothed, data)
 
-    def viterbi(self, data: Any) -> Any:
-        """The most probable path of states: (steps,), or a list for a list."""
+    def viterbi(self, data: Data) -> Values:
+        """The most probable path of states through `data`: (steps,), or a list for a list.
+
+        Raises:
+            DataError: If a parameter is unset, or a fit would refuse the data.
+        """
         return self._decode(_best_path, data)
 
-    def _decode(self, fn: Callable[[Self, Any], Sequences], data: Any) -> Any:
+    def _decode(self, fn: Callable[[Self, Data], Sequences], data: Data) -> Values:
         found = apply(fn, self, data)
         return found.split() if lists_sequences(data, self._emits_vectors) else found.rows
 
@@ -367,7 +391,7 @@ def _absent(column: Array) -> Array:
     return jnp.isnan(column).reshape(len(column), -1).any(1)
 
 
-def _decoding(model: HMM, data: Any) -> tuple[tuple[Array, ...], Array]:
+def _decoding(model: HMM, data: Data) -> tuple[tuple[Array, ...], Array]:
     """The arguments of a recursion in logarithms, which new data cannot make underflow.
 
     With them come the marks of where sequences begin, in the shape of the data.
@@ -378,11 +402,11 @@ def _decoding(model: HMM, data: Any) -> tuple[tuple[Array, ...], Array]:
     return (model._initial(), model.transition, logs, steps.first), steps.first.reshape(steps.shape)
 
 
-def _smoothed(model: HMM, data: Any) -> Sequences:
+def _smoothed(model: HMM, data: Data) -> Sequences:
     arguments, first = _decoding(model, data)
     return Sequences(recursions.log_counts(*arguments).sums.T.reshape(*first.shape, -1), first)
 
 
-def _best_path(model: HMM, data: Any) -> Sequences:
+def _best_path(model: HMM, data: Data) -> Sequences:
     arguments, first = _decoding(model, data)
     return Sequences(recursions.best_path(*arguments).reshape(first.shape), first)

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxest._types import Data, Stats
+
 _FEW_STATES = 8  # beyond this, a lane's matrix costs more than the lanes save
 _MOST_LANES = 120
 _BLOCK = 4000  # numbers; XLA would split more over threads, which costs more than it saves
@@ -65,7 +67,7 @@ class Counts(NamedTuple):
     loglik: Array
     starts: Array
     moves: Array
-    sums: Any
+    sums: Stats
 
 
 def _times(matrix: Array, x: Array) -> Array:
@@ -143,8 +145,8 @@ def scaled_counts(
     logs: Array,
     first: Array,
     lanes: Lanes,
-    rows: Any,
-    summed: Callable[[Any, Array], Any] | None,
+    rows: Data,
+    summed: Callable[[Data, Array], Stats] | None,
 ) -> Counts:
     """Baum and Welch's E-step.
 

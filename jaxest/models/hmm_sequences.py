@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxest._types import Column, Data
 from jaxest.core.errors import DataError
 from jaxest.extend import as_arrays, as_table, is_array, is_frame, namespace, take, values_of
 
@@ -16,10 +17,10 @@ class Sequences(NamedTuple):
     If their lengths are equal, `first` and each column have axes (sequences, steps) instead.
     """
 
-    rows: Any
-    first: Any
+    rows: Data
+    first: Column
 
-    def split(self) -> list[Any]:
+    def split(self) -> list[Data]:
         """A list of the sequences."""
         first = np.asarray(self.first) > 0
         if first.ndim == 2:
@@ -30,7 +31,7 @@ class Sequences(NamedTuple):
         return [take(self.rows, part) for part in parts]
 
 
-def lists_sequences(data: Any, vectors: bool) -> bool:
+def lists_sequences(data: Data, vectors: bool) -> bool:
     """Whether `data` is a list of sequences, and not a list of the steps of one."""
     if not (isinstance(data, list) and data):
         return False
@@ -38,7 +39,7 @@ def lists_sequences(data: Any, vectors: bool) -> bool:
     return is_frame(item) or np.ndim(item) > (vectors and not isinstance(data[0], Mapping))
 
 
-def joined(sequences: list[Any]) -> Sequences:
+def joined(sequences: list[Data]) -> Sequences:
     """A list of sequences as one dataset."""
     xp, parts = namespace(), [as_arrays(sequence) for sequence in sequences]
     if len({jax.tree.structure(part) for part in parts}) > 1:
@@ -56,7 +57,7 @@ def joined(sequences: list[Any]) -> Sequences:
         raise DataError(f"The steps of the sequences differ in shape: {error}") from None
 
 
-def beginnings(table: Any, name: str) -> tuple[dict[str, Any], Any]:
+def beginnings(table: Data, name: str) -> tuple[dict[str, Column], Column]:
     """The other columns, and where the column `name` changes from one row to the next."""
     columns = dict(table) if isinstance(table := as_table(table), Mapping) else {}
     if name not in columns:

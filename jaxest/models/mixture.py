@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._types import Data, Key, Numeric, Row, Stats, Values
 from jaxest.core.constraints import simplex
 from jaxest.core.latent_domains import Finite
-from jaxest.core.model import param
+from jaxest.core.model import Model, param
 from jaxest.extend import apply, collected, in_order, is_frame, names_of, vectorised
 from jaxest.models import mixture_collapse
 from jaxest.models.hmm_recursions import log_sum, safe_log
@@ -32,17 +33,20 @@ class Mixture(Labelled):
         weights: The mixing proportions, to simulate from or to start at.
         covariance: For normal components, "full", "tied", "diagonal" or "spherical".
         shared: Names of parameters that the components of one family have in common.
+
+    Raises:
+        ModelError: If a component has no `log_prob`, or their number is unclear.
     """
 
-    weights: Any = param(simplex)
+    weights: Numeric = param(simplex)
     # The columns of the first frame, which the components may have read as a matrix
     column_order: tuple[Any, ...] = eqx.field(static=True, default=(), repr=False)
 
     def __init__(
         self,
-        components: Any,
-        k: Any = None,
-        weights: Any = None,
+        components: Model | Sequence[Model],
+        k: Numeric = None,
+        weights: Numeric = None,
         *,
         covariance: str = "full",
         shared: str | Sequence[str] = (),
@@ -72,27 +76,31 @@ class Mixture(Labelled):
         return self.parts.exchangeable if method == "canonical" else super().defines(method)
 
     def with_k(self, k: int) -> Self:
-        """The same kind of mixture with k components, and its parameters unset."""
+        """The same kind of mixture with `k` components, and its parameters unset.
+
+        Raises:
+            ModelError: If the components are of different families.
+        """
         return self.replace(parts=self._resized_parts(k), weights=None)
 
-    def _joint(self, row: Any) -> Array:
+    def _joint(self, row: Row) -> Array:
         return safe_log(self.weights) + self.parts.log_probs(row)
 
-    def log_prob(self, row: Any) -> Array:
+    def log_prob(self, row: Row) -> Array:
         # A family's density broadcasts over an array of points, and so does its mixture's.
         return self._mixed(self.parts.map(lambda model: model.log_prob(row)))
 
-    def complete_log_prob(self, row: Any, z: Array) -> Array:
+    def complete_log_prob(self, row: Row, z: Array) -> Array:
         return jnp.sum(jnp.where(np.arange(self.k) == z, self._joint(row), 0))
 
-    def latent(self, row: Any) -> Finite:
+    def latent(self, row: Row) -> Finite:
         return Finite(self.k)
 
-    def expected_stats(self, row: Any) -> Any:
+    def expected_stats(self, row: Row) -> Stats:
         shares = jax.nn.softmax(self._joint(row))
         return shares, self.parts.statistics(row, shares)
 
-    def block_stats(self, rows: Any, weights: Array) -> tuple[Array, Any]:
+    def block_stats(self, rows: Data, weights: Array) -> tuple[Array, Stats]:
         logs, statistics = self.parts.evaluate(rows)
         joint = safe_log(self.weights)[:, None] + logs
         top = joint.max(0)
@@ -103,11 +111,11 @@ class Mixture(Labelled):
         terms = jnp.where(top == -jnp.inf, joint[0], top + vectorised(jnp.log)(total))
         return jnp.sum(weights * terms), (shares.sum(1), statistics(shares))
 
-    def m_step(self, stats: Any) -> Self:
+    def m_step(self, stats: Stats) -> Self:
         counts, own = stats
         return self.replace(parts=self.parts.stepped(own, counts), weights=counts / counts.sum())
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         if not self.parts.needs_start:
             return (
                 self
@@ -127,26 +135,26 @@ class Mixture(Labelled):
         order = self.parts.order(None if like is None else like.parts)
         return self.replace(parts=self.parts.permuted(order), weights=self.weights[order])
 
-    def describe_collapse(self, name: str, index: tuple[int, ...], data: Any) -> str | None:
+    def describe_collapse(self, name: str, index: tuple[int, ...], data: Data) -> str | None:
         return mixture_collapse.describe(self.parts, name, index, data, "component")
 
-    def prepare_data(self, data: Any) -> tuple[Self, Any]:
+    def prepare_data(self, data: Data) -> tuple[Self, Data]:
         parts, data = self.parts.prepare_data(collected(data))
         if not is_frame(data):
             return self.replace(parts=parts), data
         order = self.column_order or names_of(data)
         return self.replace(parts=parts, column_order=order), in_order(data, order)
 
-    def sample(self, key: Array, row: Any = None) -> Any:
+    def sample(self, key: Key, row: Row = None) -> Row:
         return self.sample_with_label(key, row)[0]
 
-    def sample_with_label(self, key: Array, row: Any = None) -> tuple[Any, Array]:
-        """One row, and the component that it came from."""
+    def sample_with_label(self, key: Key, row: Row = None) -> tuple[Row, Array]:
+        """One row drawn with a JAX `key` at the covariates in `row`, and its component."""
         first, second = jax.random.split(key)
         label = jax.random.categorical(first, safe_log(self.weights))
         return self.parts.draw(second, label, row), label
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         means = self.parts.map(lambda model: model.expected_value(row))
         return jnp.tensordot(self.weights, means, 1)
 
@@ -159,14 +167,18 @@ class Mixture(Labelled):
     def _mixed(self, logs: Array) -> Array:
         return log_sum(safe_log(self.weights).reshape(-1, *[1] * (logs.ndim - 1)) + logs)
 
-    def responsibilities(self, data: Any) -> Any:
-        """The probability that each row came from each component: (rows, k)."""
+    def responsibilities(self, data: Data) -> Values:
+        """The probability that each row of `data` came from each component: (rows, k).
+
+        Raises:
+            DataError: If a parameter is unset, or a fit would refuse the data.
+        """
         return apply(_responsibilities, self, data)
 
-    def labels(self, data: Any) -> Any:
-        """The most probable component of each row."""
+    def labels(self, data: Data) -> Values:
+        """The most probable component of each row of `data`: (rows,). See `responsibilities`."""
         return self.responsibilities(data).argmax(-1)
 
 
-def _responsibilities(model: Mixture, data: Any) -> Array:
+def _responsibilities(model: Mixture, data: Data) -> Array:
     return jax.nn.softmax(jax.vmap(model._joint)(data))

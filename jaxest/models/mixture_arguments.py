@@ -5,7 +5,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
+from jaxest._types import Numeric
 from jaxest.core.constraints import correlation, positive_definite
 from jaxest.core.errors import ModelError
 from jaxest.core.model import Model
@@ -30,11 +32,15 @@ _COVARIANCES = ("full", "tied", "diagonal", "spherical")
 
 
 def as_components(
-    given: Any, k: int | None, covariance: str, shared: str | Sequence[str], **counts: Any
+    given: Model | Sequence[Model],
+    k: int | None,
+    covariance: str,
+    shared: str | Sequence[str],
+    **counts: Any,
 ) -> Components:
     """`counts` are other arguments whose first axis has one entry for each component."""
     several = isinstance(given, (list, tuple))
-    models = list(given) if several else [given]
+    models: list[Any] = list(given) if isinstance(given, (list, tuple)) else [given]
     for model in models:
         _check(model)
     shared = (shared,) if isinstance(shared, str) else tuple(shared)
@@ -60,7 +66,7 @@ def as_components(
     return kind(family=with_params(family, values), k=k, shared=shared, alike=alike)
 
 
-def _check(model: Any) -> None:
+def _check(model: Model) -> None:
     if not isinstance(model, Model):
         hint = f" Create one: {model.__name__}()." if isinstance(model, type) else ""
         raise ModelError(f"A component must be an instance of jx.Model, not {model!r}.{hint}")
@@ -69,7 +75,7 @@ def _check(model: Any) -> None:
         raise ModelError(f"A component needs log_prob(row), which {type(model).__name__} lacks.")
 
 
-def _count(k: int | None, listed: int | None, counts: dict[str, Any], models: list[Any]) -> int:
+def _count(k: int | None, listed: int | None, counts: dict[str, Any], models: list[Model]) -> int:
     found = {"k": k, "the list of models": listed}
     found |= {name: len(x) for name, x in counts.items() if np.ndim(x)}
     found = {name: count for name, count in found.items() if count is not None}
@@ -86,7 +92,7 @@ def _count(k: int | None, listed: int | None, counts: dict[str, Any], models: li
     return int(next(iter(found.values())))  # type: ignore[arg-type]
 
 
-def _same_family(models: list[Any]) -> bool:
+def _same_family(models: list[Model]) -> bool:
     """Whether the models differ only in the values of their parameters."""
     structure = lambda model: jax.tree.structure(model, is_leaf=lambda x: x is None)
     if not params_of(models[0]) or len(set(map(structure, models))) > 1:
@@ -106,7 +112,7 @@ def _same_family(models: list[Any]) -> bool:
     )
 
 
-def _restricted(family: Any, covariance: str) -> tuple[Any, tuple[str, ...]]:
+def _restricted(family: Model, covariance: str) -> tuple[Model, tuple[str, ...]]:
     """The family with this kind of covariance, and the parameter that this makes shared."""
     covariance = "diagonal" if covariance == "diag" else covariance
     if covariance not in _COVARIANCES:
@@ -131,14 +137,14 @@ def _restricted(family: Any, covariance: str) -> tuple[Any, tuple[str, ...]]:
     return DiagonalNormal(loc=family.loc, cov=family.cov, spherical=spherical), ()
 
 
-def _least_rank(family: Any, field: Field) -> int:
+def _least_rank(family: Model, field: Field) -> int:
     """The number of axes that one component's value has at least."""
     if field.constraint in (positive_definite, correlation):
         return max(len(field.shape), 2)
     return max(len(field.shape), not field.constraint.elementwise or _is_vector(family, field.name))
 
 
-def _is_vector(family: Any, name: str) -> bool:
+def _is_vector(family: Model, name: str) -> bool:
     """Whether a parameter has an entry for each covariate or variable."""
     if isinstance(family, Regression) and name in family.coef:
         return True
@@ -148,11 +154,11 @@ def _is_vector(family: Any, name: str) -> bool:
     return isinstance(family, Multivariate) and not spherical
 
 
-def _repeats(value: Any) -> bool:
+def _repeats(value: Numeric) -> bool:
     return not is_tracer(value) and bool((np.asarray(value) == np.asarray(value)[:1]).all())
 
 
-def _spread(family: Any, k: int, shared: tuple[str, ...]) -> dict[str, Any]:
+def _spread(family: Model, k: int, shared: tuple[str, ...]) -> dict[str, Array]:
     """The values for each component. One that has no axis of components serves them all."""
     values = {}
     for field, value in fields_of(family):
@@ -167,12 +173,12 @@ def _spread(family: Any, k: int, shared: tuple[str, ...]) -> dict[str, Any]:
     return _on_device(values)
 
 
-def _stacked(models: list[Any], shared: tuple[str, ...]) -> dict[str, Any]:
+def _stacked(models: list[Model], shared: tuple[str, ...]) -> dict[str, Array]:
     params = [params_of(model) for model in models]
     names = [name for name, x in params[0].items() if x is not None and name not in shared]
     return _on_device({name: namespace().stack([p[name] for p in params]) for name in names})
 
 
-def _on_device(values: dict[str, Any]) -> dict[str, Any]:
+def _on_device(values: dict[str, Numeric]) -> dict[str, Array]:
     """JAX arrays, unlike NumPy's, can be indexed by a traced label."""
     return {name: x if is_tracer(x) else jax.device_put(x) for name, x in values.items()}

@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jax import Array
+
+from jaxest._types import Row
 from jaxest.core.errors import ModelError
 from jaxest.core.model import Model, inner
 from jaxest.extend import check_count, params_of
@@ -22,7 +25,7 @@ class Labelled(Model):
         return self.parts.k
 
     @property
-    def components(self) -> list[Any]:
+    def components(self) -> list[Model]:
         """Each component, as a model of its own."""
         return self.parts.members()
 
@@ -51,7 +54,7 @@ class Labelled(Model):
             )
         return self.parts.resized(int(k))
 
-    def in_support(self, row: Any) -> Any:
+    def in_support(self, row: Row) -> Array:
         return self.parts.in_support(row)
 
     def describe_support(self) -> str | None:

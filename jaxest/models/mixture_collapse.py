@@ -1,21 +1,20 @@
 """Say which rows a component has collapsed onto, and why."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from jax import Array
 
+from jaxest._types import Data
 from jaxest.extend import call_current, rows_named
 from jaxest.models.mixture_components import Components
 
 
-def _log_probs(components: Components, rows: Any) -> Array:
+def _log_probs(components: Components, rows: Data) -> Array:
     return components.block_log_probs(rows)
 
 
 def describe(
-    components: Components, name: str, index: tuple[int, ...], rows: Any, noun: str
+    components: Components, name: str, index: tuple[int, ...], rows: Data, noun: str
 ) -> str | None:
     """A sentence for `describe_collapse`. `noun` is what the model calls a component."""
     leaves = [np.asarray(x, float) for x in jax.tree.leaves(rows)]

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxest._types import Data, Key, PyTree, Row, Stats
 from jaxest.core.errors import DataError, ModelError
 from jaxest.core.model import Model, inner
 from jaxest.extend import fields_of, link, params_of, with_params
@@ -25,23 +26,23 @@ class Components(Model):
     k: eqx.AbstractVar[int]
 
     @abc.abstractmethod
-    def members(self) -> list[Any]:
+    def members(self) -> list[Model]:
         """Each component, as a model of its own."""
 
     @abc.abstractmethod
-    def kinds(self) -> list[Any]:
+    def kinds(self) -> list[Model]:
         """One model of each family, to ask what it defines."""
 
     @abc.abstractmethod
-    def map(self, fn: Callable[..., Any], *each: Any) -> Any:
+    def map(self, fn: Callable[..., PyTree], *each: PyTree) -> PyTree:
         """`fn(component, each[j], ...)`, stacked on a first axis."""
 
     @abc.abstractmethod
-    def statistics(self, rows: Any, shares: Array) -> Any:
+    def statistics(self, rows: Data, shares: Array) -> Stats:
         """Each component's `expected_stats`, summed over rows with `shares` (k, *lead)."""
 
     @abc.abstractmethod
-    def stepped(self, stats: Any, counts: Array) -> Self:
+    def stepped(self, stats: Stats, counts: Array) -> Self:
         """Each component after its M-step. One that has no rows stays as it is."""
 
     @abc.abstractmethod
@@ -72,26 +73,26 @@ class Components(Model):
         """Whether no given value tells the components apart, so that a start may sort them."""
         return False
 
-    def log_probs(self, row: Any) -> Array:
+    def log_probs(self, row: Row) -> Array:
         """Each component's log density at one row."""
         return self.map(lambda model: row_density(model, row))
 
-    def block_log_probs(self, rows: Any, lead: int = 1) -> Array:
+    def block_log_probs(self, rows: Data, lead: int = 1) -> Array:
         """(k, *lead). Rows come last, where a processor's vector units can take them."""
         return self.map(lambda model: over_rows(functools.partial(row_density, model), lead)(rows))
 
-    def evaluate(self, rows: Any, lead: int = 1) -> tuple[Array, Callable[[Array], Any]]:
+    def evaluate(self, rows: Data, lead: int = 1) -> tuple[Array, Callable[[Array], Stats]]:
         """`block_log_probs`, and `statistics` as a function of the shares. They may share work."""
         return self.block_log_probs(rows, lead), functools.partial(self.statistics, rows)
 
-    def in_support(self, row: Any) -> Array:
+    def in_support(self, row: Row) -> Array:
         return self.map(lambda model: jnp.all(model.in_support(row))).any()
 
     def describe_support(self) -> str | None:
         needs = dict.fromkeys(kind.describe_support() for kind in self.kinds())
         return None if None in needs else ", or ".join(needs)  # type: ignore[arg-type]
 
-    def draw(self, key: Array, label: Array, row: Any) -> Any:
+    def draw(self, key: Key, label: Array, row: Row) -> Row:
         """A row from the component with this label."""
         return jax.tree.map(lambda x: x[label], self.map(lambda model: model.sample(key, row)))
 
@@ -99,27 +100,27 @@ class Components(Model):
 class Assortment(Components):
     """Components of different families, named by their positions: `components.0.rate`."""
 
-    components: tuple[Any, ...]
+    components: tuple[Model, ...]
     k: int
 
-    def members(self) -> list[Any]:
+    def members(self) -> list[Model]:
         return list(self.components)
 
-    def kinds(self) -> list[Any]:
+    def kinds(self) -> list[Model]:
         return list(self.components)
 
-    def map(self, fn: Callable[..., Any], *each: Any) -> Any:
+    def map(self, fn: Callable[..., PyTree], *each: PyTree) -> PyTree:
         parts = [fn(model, *(x[j] for x in each)) for j, model in enumerate(self.components)]
         return jax.tree.map(lambda *x: jnp.stack(x), *parts)
 
-    def statistics(self, rows: Any, shares: Array) -> Any:
+    def statistics(self, rows: Data, shares: Array) -> Stats:
         # A row outside one component's support may have statistics that are not finite.
         return [
             _summed(model, rows, share, guard=True) if params_of(model) else None
             for model, share in zip(self.components, shares, strict=True)
         ]
 
-    def stepped(self, stats: Any, counts: Array) -> Self:
+    def stepped(self, stats: Stats, counts: Array) -> Self:
         return self.replace(
             components=tuple(
                 with_params(model, _step(model, own, count)) if params_of(model) else model
@@ -137,7 +138,7 @@ class Assortment(Components):
             for name, labels in model.element_labels().items()
         }
 
-    def prepare_data(self, data: Any) -> tuple[Self, Any]:
+    def prepare_data(self, data: Data) -> tuple[Self, Data]:
         prepared = []
         encoded: dict[str, Any] = {}  # components find a formula's matrix by its text
         for model in self.components:
@@ -161,7 +162,7 @@ class Stack(Components):
     `alike` records that one model was given for them all, so that its values are only a hint.
     """
 
-    family: Any = eqx.field(metadata={"stacked": True, **inner().metadata})
+    family: Model = eqx.field(metadata={"stacked": True, **inner().metadata})
     k: int
     shared: tuple[str, ...] = eqx.field(static=True, default=())
     alike: bool = False
@@ -171,14 +172,14 @@ class Stack(Components):
         params = params_of(self.family)
         return {n: v for n, v in params.items() if v is not None and n not in self.shared}
 
-    def members(self) -> list[Any]:
+    def members(self) -> list[Model]:
         own = self.own()
         return [with_params(self.family, {n: v[j] for n, v in own.items()}) for j in range(self.k)]
 
-    def kinds(self) -> list[Any]:
+    def kinds(self) -> list[Model]:
         return [self.family]
 
-    def map(self, fn: Callable[..., Any], *each: Any) -> Any:
+    def map(self, fn: Callable[..., PyTree], *each: PyTree) -> PyTree:
         one = lambda own, *rest: fn(with_params(self.family, own), *rest)
         return jax.vmap(one, axis_size=self.k)(self.own(), *each)
 
@@ -198,10 +199,10 @@ class Stack(Components):
     def unplaced(self) -> bool:
         return self.alike or not self.own()
 
-    def statistics(self, rows: Any, shares: Array) -> Any:
+    def statistics(self, rows: Data, shares: Array) -> Stats:
         return self.map(lambda model, share: _summed(model, rows, share), shares)
 
-    def stepped(self, stats: Any, counts: Array) -> Self:
+    def stepped(self, stats: Stats, counts: Array) -> Self:
         return self.gathered(self.map(_step, stats, counts), counts)
 
     def gathered(self, params: Mapping[str, Array], counts: Array) -> Self:
@@ -218,7 +219,7 @@ class Stack(Components):
     def element_labels(self) -> Mapping[str, Sequence[str]]:
         return self.family.element_labels()
 
-    def prepare_data(self, data: Any) -> tuple[Self, Any]:
+    def prepare_data(self, data: Data) -> tuple[Self, Data]:
         family, data = self.family.prepare_data(data)
         return self.replace(family=family), data
 
@@ -278,7 +279,7 @@ class Stack(Components):
         return self.map(lambda model: jnp.ravel(params_of(model)["scale"]))
 
 
-def row_density(model: Any, row: Any) -> Array:
+def row_density(model: Model, row: Row) -> Array:
     """One component's log density at one row."""
     density = model.log_prob(row)
     if jnp.size(density) != 1:
@@ -290,7 +291,7 @@ def row_density(model: Any, row: Any) -> Array:
     return jnp.reshape(density, ())
 
 
-def over_rows(fn: Callable[[Any], Any], lead: int) -> Callable[[Any], Any]:
+def over_rows(fn: Callable[[Row], PyTree], lead: int) -> Callable[[Data], PyTree]:
     """`fn`, mapped over the `lead` first axes."""
     return over_rows(jax.vmap(fn), lead - 1) if lead else fn
 
@@ -300,7 +301,7 @@ def total_over(x: Array, lead: int) -> Array:
     return x.sum(tuple(range(lead))) if lead < 2 else lax.optimization_barrier(x.sum(0)).sum(0)
 
 
-def _summed(model: Any, rows: Any, shares: Array, guard: bool = False) -> Any:
+def _summed(model: Model, rows: Data, shares: Array, guard: bool = False) -> Stats:
     def total(stat: Array) -> Array:
         weights = shares.reshape(shares.shape + (1,) * (stat.ndim - shares.ndim))
         terms = weights * (jnp.where(weights > 0, stat, 0) if guard else stat)
@@ -309,7 +310,7 @@ def _summed(model: Any, rows: Any, shares: Array, guard: bool = False) -> Any:
     return jax.tree.map(total, over_rows(model.expected_stats, shares.ndim)(rows))
 
 
-def _step(model: Any, stats: Any, count: Array) -> dict[str, Array]:
+def _step(model: Model, stats: Stats, count: Array) -> dict[str, Array]:
     old, new = params_of(model), params_of(model.m_step(stats))
     shaped = lambda name: jnp.reshape(new[name], jnp.shape(old[name]))
     return {name: jnp.where(count > 0, shaped(name), old[name]) for name in old}

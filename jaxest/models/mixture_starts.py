@@ -3,13 +3,14 @@
 The split is made on standardised columns or scores, so the data's units play no part.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
+from jaxest._types import Data, Key
+from jaxest.core.model import Model
 from jaxest.extend import (
     cholesky_pair,
     fields_of,
@@ -31,7 +32,7 @@ _LLOYD_STEPS = 8
 _BLENDS = np.array([0.0, 0.1])  # the share of other rows in a cluster's first and second try
 
 
-def started(components: Components, rows: Any, key: Array) -> tuple[Components, Array]:
+def started(components: Components, rows: Data, key: Key) -> tuple[Components, Array]:
     """The components with every parameter set, and the share of the rows that each was given."""
     rows = _thinned(rows)
     size, k = _length(rows), components.k
@@ -57,7 +58,9 @@ def started(components: Components, rows: Any, key: Array) -> tuple[Components, 
     members = (labels[None] == np.arange(k)[:, None]).astype(float)
     shares = (members.sum(1) + 1) / (size + k)
 
-    def on_cluster(blank: Any, pooled: Any, member: Array, possible: Any = 1) -> dict[str, Array]:
+    def on_cluster(
+        blank: Model, pooled: Model, member: Array, possible: ArrayLike = 1
+    ) -> dict[str, Array]:
         weights = lambda blend: possible * (member + blend * jnp.maximum(member.mean(), 1 / size))
         tries, valid = jax.vmap(lambda b: _fitted(blank, pooled, rows, weights(b), key))(_BLENDS)
         best = take(tries, jnp.argmax(valid))
@@ -73,7 +76,7 @@ def started(components: Components, rows: Any, key: Array) -> tuple[Components, 
     return stack.gathered(params, shares), shares
 
 
-def completed(model: Any, rows: Any, key: Array) -> Any:
+def completed(model: Model, rows: Data, key: Key) -> Model:
     """The model after its own `start`, with what is still unset at the centre of its range."""
     model = model.start(rows, key)
     centres = {
@@ -86,17 +89,17 @@ def completed(model: Any, rows: Any, key: Array) -> Any:
     return with_params(model, centres)
 
 
-def _possible(model: Any, rows: Any, key: Array) -> Array:
+def _possible(model: Model, rows: Data, key: Key) -> Array:
     """One for each row in the model's support. Other components account for the rest."""
     model = completed(model, rows, key)
     return jax.vmap(lambda row: jnp.all(model.in_support(row)))(rows).astype(float)
 
 
-def _length(rows: Any) -> int:
+def _length(rows: Data) -> int:
     return len(jax.tree.leaves(rows)[0])
 
 
-def _thinned(rows: Any) -> Any:
+def _thinned(rows: Data) -> Data:
     size = _length(rows)
     if size <= _MOST_ROWS:
         return rows
@@ -106,7 +109,7 @@ def _thinned(rows: Any) -> Any:
 
 
 def _fitted(
-    blank: Any, hint: Any, rows: Any, weights: Array, key: Array
+    blank: Model, hint: Model, rows: Data, weights: Array, key: Key
 ) -> tuple[dict[str, Array], Array]:
     """One component's parameters for the weighted rows, and whether they are usable."""
     if not params_of(hint):
@@ -136,7 +139,7 @@ def _standardised(x: Array) -> Array:
     return gaps / jnp.where(spread > 0, spread, 1)
 
 
-def _scores(model: Any, rows: Any) -> Array:
+def _scores(model: Model, rows: Data) -> Array:
     """How each row pulls on each parameter; with very many parameters, how well it fits."""
     free, at = unconstrained(model)
     density = lambda u, row: row_density(at(u), row)
@@ -145,7 +148,7 @@ def _scores(model: Any, rows: Any) -> Array:
     return jax.vmap(lambda row: gradient(lambda u: density(u, row), free))(rows)
 
 
-def _features(pooled: list[Any], rows: Any) -> list[tuple[Array, bool]]:
+def _features(pooled: list[Model], rows: Data) -> list[tuple[Array, bool]]:
     """The ways to see the rows, each with whether to cluster it well or to cut it at random."""
     scores = _standardised(jnp.concatenate([_scores(model, rows) for model in pooled], 1))
     if not isinstance(rows, jax.Array):  # the model may not read every column of a table
@@ -156,7 +159,7 @@ def _features(pooled: list[Any], rows: Any) -> list[tuple[Array, bool]]:
     return [(plain, True), (plain, True), (white, True), (plain, False), (scores, False)]
 
 
-def _split(views: list[tuple[Array, bool]], k: int, key: Array) -> Array:
+def _split(views: list[tuple[Array, bool]], k: int, key: Key) -> Array:
     """A label for each row: by greedy k-means++ and Lloyd's steps, or by the nearest of k rows."""
     width = max(x.shape[1] for x, _ in views)
     draws = jax.random.uniform(key, (1 + width + k * _CANDIDATES,))

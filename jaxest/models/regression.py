@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._types import Data, Key, Numeric, Row, Stats, Table
 from jaxest.core.constraints import real
 from jaxest.core.errors import DataError, ModelError
-from jaxest.core.model import const, inner
+from jaxest.core.model import Model, const, inner
 from jaxest.extend import (
     as_table,
     check_indexes,
@@ -32,6 +33,7 @@ from jaxest.models.formula import Encoding
 from jaxest.models.regression_links import LINKS, Link, choose_link
 from jaxest.models.regression_predictor import Predictor, solve_normal_equations
 from jaxest.models.wrapper import (
+    Response,
     Wrapper,
     applies_last,
     check_family,
@@ -54,6 +56,7 @@ class Regression(Wrapper):
         family: Any model of one row, such as `Bernoulli()` or `Censored(Weibull())`.
         response: The response's column, "y" by default. Or a formula, "y ~ x + C(group)", for
             the first of loc, mean, rate, p, probs and scale that the family has.
+        formula: That formula, by keyword.
         link: "identity", "log", "logit", "probit", "cloglog", "inverse" or a `Link`. By default
             it follows from the parameter's constraint.
         offset: A column to add to the linear predictor.
@@ -64,6 +67,9 @@ class Regression(Wrapper):
             "~ x + z". For a constant of the family, such as a binomial's `n`, its column.
 
     `link`, `offset`, `exposure`, `intercept` and `coef` may be dicts by parameter.
+
+    Raises:
+        ModelError: If no parameter has covariates, or a name or a link is unknown.
     """
 
     coef: dict[str, Any] = eqx.field(
@@ -76,7 +82,7 @@ class Regression(Wrapper):
 
     def __init__(
         self,
-        family: Any,
+        family: Model,
         response: str | Sequence[str] | None = None,
         *,
         formula: str | None = None,
@@ -84,7 +90,7 @@ class Regression(Wrapper):
         offset: str | Mapping[str, str] | None = None,
         exposure: str | Mapping[str, str] | None = None,
         intercept: bool | Mapping[str, bool] | None = None,
-        coef: Any = None,
+        coef: Numeric = None,
         **covariates: str | Sequence[str],
     ) -> None:
         check_family(family, "Regression")
@@ -150,24 +156,24 @@ class Regression(Wrapper):
             return type(family) is Normal and linked == [("loc", LINKS["identity"])]
         return method != "canonical" and super().defines(method)
 
-    def linear_predictors(self, row: Any) -> dict[str, Array]:
-        """Each linked parameter at this row, on the scale of its link."""
+    def linear_predictors(self, row: Row) -> dict[str, Array]:
+        """Each linked parameter at this `row`, by name, on the scale of its link."""
         return {p.name: p.linear(self.coef[p.name], row) for p in self.predictors}
 
     def _values(self, linear: Mapping[str, Array]) -> dict[str, Array]:
         return {p.name: p.link.inverse(linear[p.name]) for p in self.predictors}
 
-    def _family_at(self, values: Mapping[str, Any], row: Any) -> Any:
+    def _family_at(self, values: Mapping[str, Any], row: Row) -> Model:
         constants = {name: per_row(column, row) for name, column in self.constants}
         return _with_fields(self.family, {**values, **constants})
 
-    def given(self, row: Any) -> Any:
+    def given(self, row: Row) -> Model:
         return given(self._family_at(self._values(self.linear_predictors(row)), row), row)
 
-    def log_prob(self, row: Any) -> Array:
+    def log_prob(self, row: Row) -> Array:
         return self._log_prob_of(self.read(row), row)
 
-    def _log_prob_of(self, response: Any, row: Any) -> Array:
+    def _log_prob_of(self, response: Row, row: Row) -> Array:
         linear = self.linear_predictors(row)
         values = self._values(linear)
         family, first = given(self._family_at(values, row), row), self.predictors[0]
@@ -185,7 +191,7 @@ class Regression(Wrapper):
                 density = jnp.where(inside, density, -jnp.inf)
         return density
 
-    def in_support(self, row: Any) -> Array:
+    def in_support(self, row: Row) -> Array:
         valid = jnp.all(self.given(row).in_support(self.read(row)))
         for predictor in self.predictors:
             if predictor.exposure:
@@ -202,13 +208,13 @@ class Regression(Wrapper):
             needs = f"{needs or 'valid'}, with an exposure that is not negative"
         return needs
 
-    def sample(self, key: Array, row: Any = None) -> Any:
+    def sample(self, key: Key, row: Row = None) -> Row:
         family = self.given(row)
         if isinstance(family, Wrapper):
             return self.write(family.response_sample(key), row)
         return self.write(family.sample(key, self._family_row(row)), row)
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return self.given(row).expected_value(self._family_row(row))
 
     def log_cdf(self, x: Array) -> Array:
@@ -217,17 +223,17 @@ class Regression(Wrapper):
     def log_sf(self, x: Array) -> Array:
         raise ModelError("A regression's tails depend on the row: model.given(row).log_sf(x).")
 
-    def _family_row(self, row: Any) -> Any:
+    def _family_row(self, row: Row) -> Row:
         """What the family sees of a row whose response may be absent: a binomial's trials, say."""
         if isinstance(self.response, tuple):
             return tuple(row.get(name, 0.0) for name in self.response)
         return row
 
-    def expected_stats(self, row: Any) -> Any:
+    def expected_stats(self, row: Row) -> Stats:
         return self.normal_stats(row, lambda family: family.log_prob(self.read(row)))
 
-    def normal_stats(self, row: Any, log_prob: Callable[[Any], Array]) -> tuple[Array, ...]:
-        """The E-step of a linear regression, where `log_prob(family)` is the row's likelihood.
+    def normal_stats(self, row: Row, log_prob: Callable[[Model], Array]) -> tuple[Array, ...]:
+        """The E-step of a linear regression for a `row` whose likelihood is `log_prob(family)`.
 
         By Fisher's identity the scores give the mean residual and its mean square, censored or not.
         """
@@ -248,7 +254,7 @@ class Regression(Wrapper):
         labels = {p.name: p.labels for p in self.predictors}
         return {name: x for name, x in {**self.family.element_labels(), **labels}.items() if x}
 
-    def roles(self, table: Mapping[str, Any], name: Any = None) -> set[Any]:
+    def roles(self, table: Table, name: Response = None) -> set[Any]:
         names = super().roles(table, name)
         computed = [x for name in names if _is_computed(name) for x in _read_by(name, table)]
         shifts = [column for p in self.predictors for column in (p.offset, p.exposure)]
@@ -271,7 +277,7 @@ class Regression(Wrapper):
     def has_learned(self) -> bool:
         return bool(self.learned)
 
-    def prepare_data(self, data: Any, name: Any = None) -> tuple[Self, Any]:
+    def prepare_data(self, data: Data, name: Response = None) -> tuple[Self, Data]:
         name, table = name or self.response, as_table(data)
         if not isinstance(table, Mapping):
             raise DataError(
@@ -302,7 +308,7 @@ class Regression(Wrapper):
         family = _with_fields(model.family, dict.fromkeys(self.coef, _LINKED))
         return model.replace(family=family, predictors=tuple(predictors)), table
 
-    def response_start(self, responses: Any, data: Any, key: Array) -> Self:
+    def response_start(self, responses: Data, data: Data, key: Key) -> Self:
         """The family's own start for every row; or least squares for a location, if better."""
         designs = {p.name: jax.vmap(p.covariates)(data) for p in self.predictors}
         points = points_of(responses)
@@ -333,7 +339,9 @@ class Regression(Wrapper):
         pick = lambda a, b: jnp.where(better, a, b) if eqx.is_array(a) else a
         return jax.tree.map(pick, sloped, flat)
 
-    def _flat_start(self, responses: Any, data: Any, designs: Any, key: Array) -> Self:
+    def _flat_start(
+        self, responses: Data, data: Data, designs: Mapping[str, Array], key: Key
+    ) -> Self:
         family = start(self._family_at(dict.fromkeys(self.coef), data), responses, data, key)
         found, coef = {field.name: leaf for field, leaf in fields_of(family)}, {}
         for p in self.predictors:
@@ -356,20 +364,18 @@ class Regression(Wrapper):
         return self.replace(family=_with_fields(family, restored), coef=coef)
 
 
-def _has_shortcut(family: Any, hook: str) -> bool:
+def _has_shortcut(family: Model, hook: str) -> bool:
     """Whether the family has this form of `log_prob`, and no subclass has changed the density."""
     nearest = next(c for c in type(family).__mro__ if vars(c).keys() & {hook, "log_prob"})
     return hook in vars(nearest) and family.defines(hook)
 
 
-def _with_predictors(model: Any, predictors: Sequence[Predictor]) -> Any:
+def _with_predictors(model: Model, predictors: Sequence[Predictor]) -> Any:
     same = all(map(operator.is_, predictors, model.predictors))
     return model if same else model.replace(predictors=tuple(predictors))
 
 
-def _with_response(
-    model: Any, table: Mapping[str, Any], name: Any
-) -> tuple[Any, Mapping[str, Any]]:
+def _with_response(model: Model, table: Table, name: Response) -> tuple[Any, Table]:
     """The table with a column for a response such as 'log(y)', if it has what that needs."""
     if not (model.outcome.can_read(table) if model.outcome else _read_by(name, table)):
         return model, table  # new data to predict from have no response
@@ -380,7 +386,7 @@ def _with_response(
     return model.replace(outcome=outcome, learned=learned), {**table, name: column}
 
 
-def _with_covariates(model: Any, table: Mapping[str, Any], name: Any) -> tuple[Any, Any]:
+def _with_covariates(model: Model, table: Table, name: Response) -> tuple[Any, Table]:
     scalar = model.discrete or model.family.defines("log_cdf")
     response: Any = table.get(name or "y")
     rows = shape_of(response) if scalar and not isinstance(response, Mapping) else None
@@ -394,7 +400,7 @@ def _with_covariates(model: Any, table: Mapping[str, Any], name: Any) -> tuple[A
     return _with_predictors(model, predictors), table
 
 
-def _with_fields(model: Any, values: Mapping[str, Any]) -> Any:
+def _with_fields(model: Model, values: Mapping[str, Any]) -> Model:
     """The model with these leaves replaced, whether or not they are parameters now."""
     leaves = [values.get(field.name, leaf) for field, leaf in fields_of(model)]
     return jax.tree.unflatten(jax.tree.structure(model, is_leaf=lambda x: x is None), leaves)
@@ -435,10 +441,10 @@ def _check_columns(name: str, columns: Any, fields: Mapping, parameters: Sequenc
         )
 
 
-def _is_computed(response: Any) -> bool:
+def _is_computed(response: Row) -> bool:
     return isinstance(response, str) and "(" in response
 
 
-def _read_by(response: str, table: Mapping[str, Any]) -> list[str]:
+def _read_by(response: str, table: Table) -> list[str]:
     """The table's columns in a response such as 'log(y)'."""
     return [name for name in table if name != response and formulas.mentions(response, str(name))]

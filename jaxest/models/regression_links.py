@@ -18,10 +18,14 @@ from jaxest.numerics.special import log1mexp_of_log, log_ndtr, sigmoid
 
 @dataclasses.dataclass(frozen=True)
 class Link:
-    """`link` maps a parameter to its linear predictor, and `inverse` maps that back.
+    """A link function of your own, for `Regression`.
 
-    `lower` and `upper` are the limits of `inverse`. For a probability, `logit` may give its log
-    odds from the predictor, which keeps the digits that a probability near one has lost.
+    Args:
+        link: Maps a parameter to its linear predictor.
+        inverse: Maps that back.
+        lower, upper: The limits of `inverse`.
+        logit: For a probability, its log odds from the predictor. That keeps the digits that a
+            probability near one has lost.
     """
 
     link: Callable[[Array], Array]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._types import Row, Table
 from jaxest.core.constraints import Constraint
 from jaxest.core.errors import DataError, ModelError
 from jaxest.extend import cholesky_pair, dot, listing, shape_of
@@ -55,7 +56,7 @@ class Predictor:
         """The predictor, with these columns left out of a formula's '.'."""
         return dataclasses.replace(self, reserved=self.reserved | names) if self.takes_all else self
 
-    def encode(self, table: Mapping[str, Any], learned: Any) -> tuple["Predictor", Any, Any]:
+    def encode(self, table: Table, learned: Any) -> tuple["Predictor", Any, Any]:
         """The predictor, the table with the formula's matrix, and the centres and knots."""
         # A matrix from an earlier call is stale if the columns have changed, so it serves
         # only where they are out of reach, as under a trace.
@@ -65,7 +66,7 @@ class Predictor:
         encoded = dataclasses.replace(self, encoding=found.encoding, reserved=frozenset())
         return encoded, {**table, self.columns: found.matrix}, found.learned
 
-    def shaped(self, table: Mapping[str, Any], rows: tuple[int, ...] | None) -> "Predictor":
+    def shaped(self, table: Table, rows: tuple[int, ...] | None) -> "Predictor":
         """Learn if a column is a matrix. `rows` is the shape of a column of numbers, if known."""
         columns, change = self.columns, dataclasses.replace
         if isinstance(columns, tuple):
@@ -82,7 +83,7 @@ class Predictor:
             return change(self, intercept=False)
         return self
 
-    def covariates(self, row: Any) -> Array:
+    def covariates(self, row: Row) -> Array:
         """The row of the design matrix."""
         if isinstance(self.columns, tuple):
             values = [per_row(name, row) for name in self.columns]
@@ -102,12 +103,12 @@ class Predictor:
         add = self.intercept if self.intercept is not None else x.ndim == 0
         return jnp.append(1.0, x) if add and not self.is_formula else jnp.ravel(x)
 
-    def shift(self, row: Any) -> Any:
+    def shift(self, row: Row) -> Any:
         """The part of the predictor that has no coefficient."""
         shift = 0.0 if self.offset is None else per_row(self.offset, row)
         return shift if self.exposure is None else shift + jnp.log(per_row(self.exposure, row))
 
-    def linear(self, coef: Array | None, row: Any) -> Array:
+    def linear(self, coef: Array | None, row: Row) -> Array:
         if coef is None:
             raise ModelError(f"The coefficients of {self.name} are unset. Fit, or pass coef=.")
         x = self.covariates(row)

@@ -1,6 +1,5 @@
 """Responses that are in the data only because they fell between limits."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,10 +8,11 @@ import numpy as np
 from jax import Array, lax
 from scipy.special import log_expit
 
+from jaxest._types import Key, Numeric, Row, Table
 from jaxest.core.errors import ModelError
-from jaxest.core.model import const
+from jaxest.core.model import Model, const
 from jaxest.models.censored_tails import just_below, log_between, quantile
-from jaxest.models.wrapper import Wrapper, applies_last, as_limit, per_row, require_tails
+from jaxest.models.wrapper import Response, Wrapper, applies_last, as_limit, per_row, require_tails
 
 _COUNTS = 2048  # the most terms in the mean of a count
 
@@ -20,17 +20,24 @@ _COUNTS = 2048  # the most terms in the mean of a count
 class Truncated(Wrapper):
     """Any family with a distribution function, given that `lower <= X <= upper`.
 
-    Each limit is a number, or the name of a column if it differs by row. Both limits are possible
-    values, so a Poisson count without its zeros has `lower=1`. `response` names the response's
-    column, which is "y" by default.
+    Both limits are possible values, so a Poisson count without its zeros has `lower=1`.
+
+    Args:
+        family: The distribution before truncation.
+        lower: A number, or the name of a column if it differs by row.
+        upper: Likewise.
+        response: The response's column, "y" by default.
+
+    Raises:
+        ModelError: If the family has no distribution function, or there is no valid limit.
     """
 
-    lower: Any = const()
-    upper: Any = const()
+    lower: Numeric = const()
+    upper: Numeric = const()
 
     def __init__(
         self,
-        family: Any,
+        family: Model,
         lower: float | str | None = None,
         upper: float | str | None = None,
         *,
@@ -53,11 +60,11 @@ class Truncated(Wrapper):
     def support_bounds(self) -> tuple[float, float]:  # type: ignore[override]
         return self.family.support_bounds
 
-    def roles(self, table: Mapping[str, Any], name: Any = None) -> set[Any]:
+    def roles(self, table: Table, name: Response = None) -> set[Any]:
         limits = {limit for limit in (self.lower, self.upper) if isinstance(limit, str)}
         return limits | super().roles(table, name)
 
-    def given(self, row: Any) -> Any:
+    def given(self, row: Row) -> Model:
         own = self.replace(lower=per_row(self.lower, row), upper=per_row(self.upper, row))
         return Wrapper.given(own, row)
 
@@ -105,13 +112,13 @@ class Truncated(Wrapper):
     def defines(self, method: str) -> bool:
         return method == "sample" or super().defines(method)
 
-    def response_sample(self, key: Array) -> Array:
+    def response_sample(self, key: Key) -> Array:
         """By inversion, so that limits far in a tail cost nothing more."""
         log_above = -jax.random.exponential(key, jnp.shape(self._log_share(None, None)))
         x = self._quantile(jnp.log(-jnp.expm1(log_above)), log_above)
         return x.astype(int) if self.discrete else x
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         """The mean within the limits, by a sum over counts or by quadrature over quantiles."""
         model = self.given(row)
         model = model.family if applies_last(model) else model
@@ -138,7 +145,7 @@ class Truncated(Wrapper):
         return mean if model.upper is not None else jnp.where(jnp.isfinite(whole), mean, whole)
 
 
-def _log_beyond(family: Any, limit: Array, upper: bool) -> Array:
+def _log_beyond(family: Model, limit: Array, upper: bool) -> Array:
     """The log probability that a limit cuts off."""
     part = log_between(family, limit, None) if upper else log_between(family, None, limit)
     return jnp.where(jnp.isinf(limit), -jnp.inf, part)

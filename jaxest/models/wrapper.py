@@ -1,7 +1,7 @@
 """What the models that wrap one family share: finding the response, and delegating the rest."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeAlias
 
 import equinox as eqx
 import jax
@@ -9,9 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._types import Data, Key, Limit, Numeric, Row, Table
 from jaxest.core.errors import DataError, ModelError
 from jaxest.core.model import Model, inner
 from jaxest.extend import as_table, collected, is_array, is_tracer, listing, reserving
+
+# The response's column, or a tuple of them; None for the usual names.
+Response: TypeAlias = Any
 
 
 class Wrapper(Model):
@@ -32,8 +36,8 @@ class Wrapper(Model):
         ModelError: If `family` is not a model with `log_prob`.
     """
 
-    family: Any = inner(kw_only=False)
-    response: Any = eqx.field(static=True, default=None)
+    family: Model = inner(kw_only=False)
+    response: Response = eqx.field(static=True, default=None)
 
     applies_last: ClassVar[bool] = False
 
@@ -59,14 +63,14 @@ class Wrapper(Model):
         needs_family = method in ("expected_value", "canonical")
         return super().defines(method) and (not needs_family or self.family.defines(method))
 
-    def given(self, row: Any) -> Any:
+    def given(self, row: Row) -> Model:
         """The distribution of the response at the covariates and limits in `row`."""
         family = given(self.family, row)
         if applies_last(family):
             return family.replace(family=self.replace(family=family.family).given(row))
         return self.replace(family=family, response=None)
 
-    def read(self, row: Any, name: Any = None) -> Any:
+    def read(self, row: Row, name: Response = None) -> Row:
         """The response in `row`. `name` is what an outer wrapper calls it."""
         name = name or self.response
         if isinstance(self.family, Wrapper):
@@ -82,7 +86,7 @@ class Wrapper(Model):
             )
         return row
 
-    def write(self, draw: Any, row: Any, name: Any = None) -> Any:
+    def write(self, draw: Row, row: Row, name: Response = None) -> Row:
         """The inverse of `read`: the part of `row` that holds a `draw`, in the column `name`."""
         name = name or self.response
         if isinstance(self.family, Wrapper):
@@ -93,31 +97,31 @@ class Wrapper(Model):
             name = "value" if "value" in row else "y"
         return {name: draw} if name else draw
 
-    def log_prob(self, row: Any) -> Array:
+    def log_prob(self, row: Row) -> Array:
         return self.given(row).response_log_prob(self.read(row))
 
-    def in_support(self, row: Any) -> Array:
+    def in_support(self, row: Row) -> Array:
         return self.given(row).response_in_support(self.read(row))
 
-    def sample(self, key: Array, row: Any = None) -> Any:
+    def sample(self, key: Key, row: Row = None) -> Row:
         return self.write(self.given(row).response_sample(key), row)
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         return self.response_start(self.read(data), data, key)
 
-    def response_log_prob(self, response: Any) -> Array:
+    def response_log_prob(self, response: Row) -> Array:
         """The log density of one `response`, a scalar."""
         raise self._lacks("response_log_prob(response)")
 
-    def response_in_support(self, response: Any) -> Array:
+    def response_in_support(self, response: Row) -> Array:
         """Whether one `response` is possible under some parameters. By default any is."""
         return jnp.array(True)
 
-    def response_sample(self, key: Array) -> Any:
+    def response_sample(self, key: Key) -> Row:
         """One response, drawn with the JAX `key`."""
         raise self._lacks("response_sample(key)")
 
-    def response_start(self, responses: Any, data: Any, key: Array) -> Self:
+    def response_start(self, responses: Data, data: Data, key: Key) -> Self:
         """The model with starting values. By default the family starts from `responses`.
 
         Args:
@@ -128,7 +132,7 @@ class Wrapper(Model):
         """
         return self.replace(family=start(self.family, responses, data, key))
 
-    def roles(self, table: Mapping[str, Any], name: Any = None) -> set[Any]:
+    def roles(self, table: Table, name: Response = None) -> set[Any]:
         """The columns of `table` that are not covariates: the response `name` and its limits."""
         name = name or self.response
         if isinstance(self.family, Wrapper):
@@ -136,7 +140,8 @@ class Wrapper(Model):
         name = name or _default_response(table) or ("successes", "trials")
         return set(name) if isinstance(name, tuple) else {name}
 
-    def prepare_data(self, data: Any, name: Any = None) -> tuple[Self, Any]:
+    def prepare_data(self, data: Data, name: Response = None) -> tuple[Self, Data]:
+        """As `Model.prepare_data` for `data`, whose response an outer wrapper may call `name`."""
         name, family = name or self.response, self.family
         if isinstance(family, Wrapper):
             if isinstance(table := as_table(data := collected(data)), Mapping):
@@ -158,7 +163,7 @@ class Wrapper(Model):
         return self.family.element_labels()
 
 
-def check_family(family: Any, wrapper: str) -> None:
+def check_family(family: Model, wrapper: str) -> None:
     """Refuse what is not a model of independent rows."""
     if not isinstance(family, Model):
         hint = f" Create one: {family.__name__}()." if isinstance(family, type) else ""
@@ -167,15 +172,17 @@ def check_family(family: Any, wrapper: str) -> None:
         raise ModelError(f"{wrapper} needs log_prob(row) from {type(family).__name__}.")
 
 
-def require_tails(family: Any, wrapper: str) -> None:
+def require_tails(family: Model, wrapper: str) -> None:
     """Refuse a family that has no distribution function."""
     check_family(family, wrapper)
     if not has_tails(family):
-        name = type(innermost(family)).__name__
+        while isinstance(family, Wrapper) and not has_tails(family.family):
+            family = family.family
+        name = type(family).__name__
         raise ModelError(f"{wrapper} needs log_cdf(x) or log_sf(x) from {name}, and best both.")
 
 
-def as_limit(limit: Any, name: str) -> Any:
+def as_limit(limit: Limit, name: str) -> Limit:
     """A limit as a float or a column's name; None if there is none."""
     if limit is None or isinstance(limit, str) or is_tracer(limit):
         return limit
@@ -189,7 +196,7 @@ def as_limit(limit: Any, name: str) -> Any:
     return None if np.isinf(limit) else float(limit)
 
 
-def innermost(model: Any) -> Any:
+def innermost(model: Model) -> Model:
     """The family inside all the wrappers."""
     return innermost(model.family) if isinstance(model, Wrapper) else model
 
@@ -204,26 +211,26 @@ def has_tails(family: Model) -> bool:
     return family.defines("log_cdf") or family.defines("log_sf")
 
 
-def given(family: Any, row: Any) -> Any:
+def given(family: Model, row: Row) -> Model:
     """`Wrapper.given`, for any family."""
     return family.given(row) if isinstance(family, Wrapper) else family
 
 
-def start(family: Any, responses: Any, data: Any, key: Array) -> Any:
+def start(family: Model, responses: Data, data: Data, key: Key) -> Model:
     """The family's start, from responses that an outer wrapper has already read."""
     if isinstance(family, Wrapper):
         return family.response_start(responses, data, key)
     return family.start(responses, key)
 
 
-def only(keep: Array, rows: Any) -> Any:
+def only(keep: Array, rows: Data) -> Data:
     """As many rows as before, but only those to `keep`, repeated in turn."""
     count = jnp.maximum(jnp.sum(keep), 1)
     index = jnp.nonzero(keep, size=len(keep))[0][np.arange(len(keep)) % count]
     return jax.tree.map(lambda x: x[index] if is_array(x) and x.ndim else x, rows)
 
 
-def per_row(value: Any, row: Any) -> Any:
+def per_row(value: Limit, row: Row) -> Numeric:
     """A constant, or the row's entry in the column that it names."""
     if not isinstance(value, str):
         return value
@@ -235,7 +242,7 @@ def per_row(value: Any, row: Any) -> Any:
     return row[value]
 
 
-def _default_response(row: Mapping[str, Any]) -> str | None:
+def _default_response(row: Table) -> str | None:
     if len(row) == 1:
         return next(iter(row))
     if "successes" in row and "trials" in row:

@@ -1,13 +1,14 @@
 """Responses with more zeros than their family gives."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxest._types import Data, Key, Numeric, Row, Stats
 from jaxest.core.constraints import unit_interval
-from jaxest.core.model import param
+from jaxest.core.model import Model, param
 from jaxest.models.censored_data import points_of
 from jaxest.models.censored_tails import log_cdf, log_sf
 from jaxest.models.wrapper import Wrapper, only, start
@@ -17,13 +18,20 @@ class ZeroInflated(Wrapper):
     """Zero with probability `zero`, and otherwise a draw from the family.
 
     A family of counts adds zeros of its own. One with `discrete = False` adds none, which gives a
-    two-part model; one that does not say is taken for counts. `response` names the response's
-    column, which is "y" by default.
+    two-part model; one that does not say is taken for counts.
+
+    Args:
+        family: The distribution of the other rows.
+        zero: The probability of an extra zero, to simulate from or to start at.
+        response: The response's column, "y" by default.
+
+    Raises:
+        ModelError: If the family is not a model with `log_prob`.
     """
 
     zero: Array = param(unit_interval)
 
-    def __init__(self, family: Any, zero: Any = None, *, response: str | None = None) -> None:
+    def __init__(self, family: Model, zero: Numeric = None, *, response: str | None = None) -> None:
         self.family, self.zero, self.response = family, zero, response
 
     @property
@@ -70,29 +78,29 @@ class ZeroInflated(Wrapper):
     def log_sf(self, x: Array) -> Array:
         return self._with_zeros(x < 0, jnp.log1p(-self.zero) + log_sf(self.family, x))
 
-    def response_sample(self, key: Array) -> Array:
+    def response_sample(self, key: Key) -> Array:
         first, second = jax.random.split(key)
         draw = self.family.sample(first)
         shape = jnp.broadcast_shapes(jnp.shape(draw), jnp.shape(self.zero))
         return jnp.where(jax.random.uniform(second, shape) < self.zero, 0, draw)
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return (1 - self.zero) * self.family.expected_value(row)
 
-    def response_start(self, responses: Any, data: Any, key: Array) -> Self:
+    def response_start(self, responses: Data, data: Data, key: Key) -> Self:
         points = points_of(responses)
         share = (jnp.sum(points == 0) + 0.5) / (len(points) + 1)
         zero = (0.6 * share if self.discrete else share) if self.zero is None else self.zero
         points, data = only(points != 0, (points, data))
         return self.replace(family=start(self.family, points, data, key), zero=zero)
 
-    def expected_stats(self, row: Any) -> tuple[Array, Array, Any]:
+    def expected_stats(self, row: Row) -> tuple[Array, Array, Stats]:
         response = self.read(row)
         x, log_part = self._parts(response)
         share = jnp.where(response == 0, jax.nn.sigmoid(log_part - jnp.log(self.zero)), 1)
         stats = jax.tree.map(lambda s: share * s, self.family.expected_stats(x))
         return 1 - share, share, stats
 
-    def m_step(self, stats: tuple[Array, Array, Any]) -> Self:
+    def m_step(self, stats: tuple[Array, Array, Stats]) -> Self:
         zeros, others, own = stats
         return self.replace(family=self.family.m_step(own), zero=zeros / (zeros + others))

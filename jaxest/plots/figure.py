@@ -12,7 +12,20 @@ MOST_PANELS = 12
 
 @functools.singledispatch
 def plot(result: Any, **options: Any) -> Any:
-    """A matplotlib figure of a result. Each kind of result registers its own picture."""
+    """Draw a result.
+
+    Args:
+        result: A fit, or the result of an inference verb, a posterior or a study.
+        **options: `level` for anything with intervals; `points` for a profile; `method` for a
+            bootstrap; `x`, a covariate, for a prediction; `names` for a posterior; `measures`
+            and `parameters` for a study.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        TypeError: If that kind of result has no picture.
+    """
     kinds = sorted(kind.__name__ for kind in plot.registry if kind is not object)
     raise TypeError(
         f"There is no plot of a {type(result).__name__}. jx.plot takes: {listing(kinds, 20)}."

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxest._types import Data, Generator, Seed, Targets
 from jaxest.core.columns import as_arrays
 from jaxest.core.errors import DataError, listing
 from jaxest.core.problem import Problem
@@ -29,13 +29,13 @@ _EXCESS = 1.5  # intervals may miss this many times as often as they claim
 
 def calibrate(
     fit: Fit,
-    key: Any = None,
+    key: Seed = None,
     *,
     replicates: int = 2000,
     n: Any = None,
-    design: Any = None,
-    generator: Callable[..., Any] | None = None,
-    targets: Any = None,
+    design: Data = None,
+    generator: Generator | None = None,
+    targets: Targets | None = None,
     interval: Any = None,
     level: float = 0.95,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -48,8 +48,22 @@ def calibrate(
     Each replicate keeps the fit's covariates, and is fitted as it was: by the same verb, from
     the same start, with the same fixed values, prior, restarts and kind of errors.
 
-    `design` adds columns to the fit's data, such as censoring limits. With `n`, or as a function,
-    it replaces them, as does a `generator`. The other options are those of `jx.study`.
+    Args:
+        fit: A single fit.
+        key: A JAX key or an integer seed.
+        replicates: The number of datasets.
+        n: Another sample size than the fit's, or a list of them.
+        design: Columns to add to the fit's data, such as censoring limits. With `n`, or as a
+            function, it replaces them.
+        generator: Draws each dataset, in place of the model and the fit's covariates.
+        interval: As for `jx.study`. By default, the fit's own kind.
+        targets, level, checkpoint, executor, chunk_size, progress: As for `jx.study`.
+
+    Returns:
+        A study of the fit's own procedure, with a verdict on its intervals.
+
+    Raises:
+        DataError: If the fit is a batch, or reached no maximum.
     """
     require_estimate(fit, "calibrate")
     if fit.batched:

@@ -40,7 +40,13 @@ class Estimator:
     """
 
     def __init__(
-        self, method: Any = mle, model: Any = None, /, *, interval: Any = None, **options: Any
+        self,
+        method: Any = mle,
+        model: Model | None = None,
+        /,
+        *,
+        interval: Any = None,
+        **options: Any,
     ) -> None:
         model = options.pop("model", model)
         if isinstance(method, type) and issubclass(method, Model):
@@ -73,6 +79,7 @@ class Estimator:
         return self.takes_batches or required_arguments(self.method, self.options) > 1
 
     def accepts(self, option: str) -> bool:
+        """Whether the method takes the keyword `option`."""
         return option in _parameters(self.method)
 
     @property

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxest._types import Data
 from jaxest.core.errors import DataError, listing
 from jaxest.core.tables import Page, Result, tidy
 from jaxest.estimate.fit import Fit
@@ -130,7 +131,17 @@ class Study(Result):
         return Table(table, Page("Replicates", table))
 
     def compare(self, baseline: str | None = None) -> "Table":
-        """Each estimator's measures less those of `baseline`, by default the first."""
+        """Each estimator's measures less those of another, paired by replicate.
+
+        Args:
+            baseline: The name of that other; by default the first.
+
+        Returns:
+            A row for each condition, estimator and parameter.
+
+        Raises:
+            DataError: If `baseline` is unknown, or no two estimators share a quantity.
+        """
         baseline = self._estimator(baseline)
         table = _table([
             self._labels(k, estimator) | {"baseline": baseline, "parameter": name}
@@ -152,8 +163,17 @@ class Study(Result):
             raise DataError(f"There is no estimator {name!r}, only {listing(self.estimators, 12)}.")
         return self.estimators[0] if name is None else name
 
-    def dataset(self, replicate: int, condition: int = 0) -> Any:
-        """Draw one replicate's data again."""
+    def dataset(self, replicate: int, condition: int = 0) -> Data:
+        """Draw one replicate's data again.
+
+        Args:
+            replicate: Its number, from 0.
+            condition: The number of its condition, from 0.
+
+        Raises:
+            DataError: If the study was read from disk without its code.
+            IndexError: If there is no such condition or replicate.
+        """
         if self.plan is None:
             raise DataError(
                 "This study was read from disk without its code. Call jx.study again, with its "
@@ -166,7 +186,12 @@ class Study(Result):
             return self.plan.dataset(condition, int(replicate))
 
     def replay(self, replicate: int, condition: int = 0, estimator: str | None = None) -> Any:
-        """One replicate's `Fit`, or whatever the estimator returns, with its message."""
+        """One replicate's `Fit`, or whatever the estimator returns, with its message.
+
+        Args:
+            replicate, condition: As for `dataset`, which also gives the errors.
+            estimator: The estimator's name; by default the first.
+        """
         name, data = self._estimator(estimator), self.dataset(replicate, condition)
         assert self.plan is not None
         with using(self.plan.settings):

@@ -4,12 +4,13 @@ import dataclasses
 import numbers
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxest._types import Data, Generator, Seed, Targets
 from jaxest.core.columns import as_arrays
 from jaxest.core.errors import DataError, EstimationWarning, check_count, check_level, listing
 from jaxest.core.keys import key_data
@@ -30,12 +31,12 @@ def study(
     *,
     n: Any = None,
     replicates: int = 1000,
-    key: Any = None,
+    key: Seed = None,
     estimators: Any = None,
-    targets: Any = None,
-    design: Any = None,
-    generator: Callable[..., Any] | None = None,
-    model: Any = None,
+    targets: Targets | None = None,
+    design: Data = None,
+    generator: Generator | None = None,
+    model: Model | None = None,
     interval: Any = "wald",
     level: float = 0.95,
     null: float | Mapping[str, float] = 0.0,
@@ -68,6 +69,14 @@ def study(
         chunk_size: The number of replicates in a chunk. It changes no dataset.
         progress: Whether to show a bar. By default one appears after two seconds.
         options: Keywords for the verbs among the estimators, such as `fixed` or `restarts`.
+
+    Returns:
+        Each estimator's measures in each condition, with their Monte Carlo errors.
+
+    Raises:
+        CheckpointError: If the checkpoint belongs to another design.
+        DataError: If the truth, the design or an estimator cannot be used.
+        TypeError: If no estimator takes one of the `options`.
     """
     plan = make_plan(
         truth, n, key, estimators, targets, design, generator, model, interval, level, options
@@ -185,7 +194,18 @@ def announce(result: Study) -> Study:
 
 
 def load_study(path: str | os.PathLike[str], *, null: float | Mapping[str, float] = 0.0) -> Study:
-    """The replicates that a checkpoint holds so far. It needs none of the study's code."""
+    """The replicates that a checkpoint holds so far. It needs none of the study's code.
+
+    Args:
+        path: The checkpoint's directory.
+        null: The value, or values by name, that an interval must exclude to count in the power.
+
+    Returns:
+        A study that has every measure, but cannot draw or replay a replicate.
+
+    Raises:
+        CheckpointError: If there is no finished chunk, or the format is a later one.
+    """
     _check_null(null)
     store = Checkpoint(path)
     chunks = list(store.chunks()) if store.manifest else []

@@ -7,7 +7,9 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
+from jaxest._types import Data, Numeric, Row
 from jaxest.core.errors import DataError, ModelError
 from jaxest.core.model import Model
 from jaxest.extend import (
@@ -40,7 +42,7 @@ class Family(Model):
     def describe_support(self) -> str:
         return self.support
 
-    def as_value(self, row: Any) -> Array:
+    def as_value(self, row: Row) -> Array:
         """`row` as an array of floats. A table with one column stands for that column.
 
         Raises:
@@ -87,9 +89,13 @@ class Multivariate(Family):
     """The base of a family whose rows are vectors.
 
     A table is read as a matrix, and an `HMM` takes the last axis for variables and not for steps.
+
+    Attributes:
+        variables: The columns that the entries came from, which a fit records. It is empty if any
+            table is to be read by position.
+        reserved: The columns that have another role, such as weights.
     """
 
-    # The columns that the entries came from. Empty if any table is to be read by position.
     variables: tuple[Any, ...] | None = eqx.field(
         static=True, default=None, repr=False, kw_only=True
     )
@@ -103,7 +109,7 @@ class Multivariate(Family):
         named = len({frozenset(version.variables or ()) for version in versions}) == 1
         return self.replace(variables=versions[0].variables if named else ())
 
-    def prepare_data(self, data: Any) -> tuple[Self, Any]:
+    def prepare_data(self, data: Data) -> tuple[Self, Data]:
         """A table becomes a matrix: in its own order at first, and from then on by name."""
         table = as_table(data := collected(data))
         model = self.replace(reserved=frozenset()) if self.reserved else self
@@ -129,7 +135,7 @@ class Multivariate(Family):
         model = model.replace(variables=names) if self.variables is None else model
         return model, namespace().stack(columns, -1)
 
-    def as_vector(self, row: Any, like: Array) -> Array:
+    def as_vector(self, row: Row, like: Array) -> Array:
         """`row` as an array whose last axis is as long as that of the parameter `like`.
 
         Raises:
@@ -143,7 +149,7 @@ class Multivariate(Family):
             )
         return x
 
-    def as_vectors(self, data: Any) -> Array:
+    def as_vectors(self, data: Data) -> Array:
         """`data` as an array of shape (rows, variables).
 
         Raises:
@@ -158,24 +164,24 @@ class Multivariate(Family):
 class Continuous(Family):
     """A family on an interval that does not depend on its parameters."""
 
-    def in_support(self, row: Any) -> Array:
+    def in_support(self, row: Row) -> Array:
         x = self.as_value(row)
         return (self.support_bounds[0] < x) & (x < self.support_bounds[1])
 
-    def log_cdf(self, x: Any) -> Array:
+    def log_cdf(self, x: Row) -> Array:
         return self._bounded_tail(x, upper=False)
 
-    def log_sf(self, x: Any) -> Array:
+    def log_sf(self, x: Row) -> Array:
         return self._bounded_tail(x, upper=True)
 
-    def _bounded_tail(self, row: Any, upper: bool) -> Array:
+    def _bounded_tail(self, row: Row, upper: bool) -> Array:
         self.require_parameters()
         x = self.as_value(row)
         below, above = x <= self.support_bounds[0], x >= self.support_bounds[1]
         inside = self._log_tail(jnp.where(below | above, self._inner_point(), x), upper)
         return with_ends(inside, below, above, upper)
 
-    def _inner_point(self) -> Any:
+    def _inner_point(self) -> ArrayLike:
         """A harmless point that stands in for one beyond the edges."""
         return 0.5
 
@@ -184,7 +190,7 @@ class Continuous(Family):
         raise NotImplementedError
 
 
-def given(value: Any, otherwise: Any) -> Any:
+def given(value: Numeric, otherwise: Numeric) -> Numeric:
     """A parameter's value, unless it is unset."""
     return otherwise if value is None else value
 

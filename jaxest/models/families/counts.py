@@ -1,12 +1,14 @@
 """Families of counts that have no upper limit."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
+from jaxest._types import Data, Key, Row
 from jaxest.core.constraints import positive
 from jaxest.core.model import param
 from jaxest.extend.special import Point, Tails, half_deviance_at_log, log_gamma_tail, with_ends
@@ -22,26 +24,26 @@ class Count(Family):
     discrete: ClassVar[bool] = True
     support: ClassVar[str] = "a count: a whole number that is not negative"
 
-    def log_prob(self, row: Any) -> Array:
+    def log_prob(self, row: Row) -> Array:
         self.require_parameters()
         return self._within(row, self._log_mass)
 
-    def _within(self, row: Any, log_mass: Callable[[Array], Array]) -> Array:
+    def _within(self, row: Row, log_mass: Callable[[Array], Array]) -> Array:
         x = self.as_value(row)
         outside = is_not_count(x)
         return jnp.where(outside, -jnp.inf, log_mass(jnp.where(outside, 0, x)))
 
-    def in_support(self, row: Any) -> Array:
+    def in_support(self, row: Row) -> Array:
         x = self.as_value(row)
         return ~(is_not_count(x) | jnp.isnan(x))
 
-    def log_cdf(self, x: Any) -> Array:
+    def log_cdf(self, x: Row) -> Array:
         return self._bounded_tail(x, upper=False)
 
-    def log_sf(self, x: Any) -> Array:
+    def log_sf(self, x: Row) -> Array:
         return self._bounded_tail(x, upper=True)
 
-    def _bounded_tail(self, row: Any, upper: bool) -> Array:
+    def _bounded_tail(self, row: Row, upper: bool) -> Array:
         self.require_parameters()
         x = jnp.floor(self.as_value(row))
         below, above = x < 0, x == jnp.inf
@@ -63,23 +65,23 @@ class Poisson(Count):
     def _log_mass(self, x: Array) -> Array:
         return jnp.where(self.rate < 0, -jnp.inf, log_peak(x) - half_deviance(x, self.rate))
 
-    def log_prob_at_log(self, log_rate: Any, row: Any) -> Array:
+    def log_prob_at_log(self, log_rate: ArrayLike, row: Row) -> Array:
         """`log_prob` at `rate = exp(log_rate)`, whatever the model's own rate is."""
         return self._within(row, lambda x: log_peak(x) - half_deviance_at_log(x, log_rate))
 
     def _log_tail(self, x: Array, upper: bool) -> Array:
         return log_gamma_tail(x + 1, self.rate, not upper)
 
-    def sample(self, key: Array, row: Any = None) -> Array:
+    def sample(self, key: Key, row: Row = None) -> Array:
         return draw_poisson(key, *self.require_parameters())
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return self.rate
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         return self.fill_unset(rate=mean(self.as_value(data)))
 
-    def expected_stats(self, row: Any) -> tuple[Array, Array]:
+    def expected_stats(self, row: Row) -> tuple[Array, Array]:
         x = self.as_value(row)
         return jnp.ones_like(x), x
 
@@ -114,15 +116,15 @@ class NegativeBinomial(Count):
         tail = _EXCEEDING.log_tail(kernel, *arguments, upper=not upper)
         return with_ends(tail, jnp.array(False), certain, upper)
 
-    def sample(self, key: Array, row: Any = None) -> Array:
+    def sample(self, key: Key, row: Row = None) -> Array:
         first, second = jax.random.split(key)
         frailty = draw_unit_gamma(first, self.dispersion, self.batch_shape())
         return draw_poisson(second, self.mean * frailty)
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return jnp.broadcast_to(self.mean, self.batch_shape())
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         x = self.as_value(data)
         centre = given(self.mean, mean(x))
         excess = mean((x - centre) ** 2 - x) / centre**2

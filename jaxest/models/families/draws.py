@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxest._types import Key
 from jaxest.models.families.masses import binomial, log_peak
 from jaxest.numerics.special import half_deviance
 
@@ -22,7 +23,7 @@ class _Hat(NamedTuple):
     log_height: Array
 
 
-def _by_rejection(key: Array, hat: _Hat, log_mass: Callable[[Array], Array], done: Array) -> Array:
+def _by_rejection(key: Key, hat: _Hat, log_mass: Callable[[Array], Array], done: Array) -> Array:
     def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         key, counts, done = state
         key, fresh = jax.random.split(key)
@@ -37,7 +38,7 @@ def _by_rejection(key: Array, hat: _Hat, log_mass: Callable[[Array], Array], don
 
 
 def _by_inversion(
-    key: Array, at_zero: Array, ratio: Callable[[Array], Array], wanted: Array
+    key: Key, at_zero: Array, ratio: Callable[[Array], Array], wanted: Array
 ) -> Array:
     """`ratio(k)` is the probability of k + 1 over that of k."""
     unfinished = lambda state: (state[2] > state[1]) & (state[1] > 0)
@@ -53,7 +54,7 @@ def _by_inversion(
 
 
 @jax.jit
-def draw_poisson(key: Array, rate: Array) -> Array:
+def draw_poisson(key: Key, rate: Array) -> Array:
     """Poisson counts. An invalid rate gives -1, which no fit accepts."""
     rate = lax.stop_gradient(rate)
     first, second = jax.random.split(key)
@@ -66,7 +67,7 @@ def draw_poisson(key: Array, rate: Array) -> Array:
 
 
 @jax.jit
-def draw_binomial(key: Array, n: Array, p: Array) -> Array:
+def draw_binomial(key: Key, n: Array, p: Array) -> Array:
     """Binomial counts. Invalid parameters give -1, which no fit accepts."""
     n, chance = jnp.broadcast_arrays(n, lax.stop_gradient(p))
     first, second = jax.random.split(key)
@@ -84,7 +85,7 @@ def draw_binomial(key: Array, n: Array, p: Array) -> Array:
     return jnp.where(valid, jnp.where(chance > 0.5, n - rarer, rarer), -1).astype(int)
 
 
-def draw_unit_gamma(key: Array, variance: Array, shape: tuple[int, ...]) -> Array:
+def draw_unit_gamma(key: Key, variance: Array, shape: tuple[int, ...]) -> Array:
     """Gamma variables with mean one and this variance, which may be zero."""
     constant = jnp.abs(variance) < 1e-32
     variance = jnp.where(constant, 1, variance)

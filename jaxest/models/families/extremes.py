@@ -1,7 +1,7 @@
 """Families of extreme values, and the uniform, whose estimates are extremes."""
 
 import math
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array
 from jax.scipy.special import gammaln
 from scipy.special import zeta
 
+from jaxest._types import Data, Key, Numeric, Row
 from jaxest.core.constraints import positive
 from jaxest.core.model import param
 from jaxest.extend.special import horner, with_ends
@@ -27,7 +28,12 @@ def _gumbel_tail(z: Array, upper: bool) -> Array:
 
 
 class Gumbel(LocationScale):
-    """The Gumbel distribution of maxima, with distribution function `exp(-exp(-z))`."""
+    """The Gumbel distribution of maxima, with distribution function `exp(-exp(-z))`.
+
+    Args:
+        loc: The mode.
+        scale: Positive; z is `(x - loc) / scale`.
+    """
 
     positional_fields: ClassVar[bool] = True
     loc: Array = param()
@@ -39,13 +45,13 @@ class Gumbel(LocationScale):
     def _log_tail(self, x: Array, upper: bool) -> Array:
         return _gumbel_tail(self._standard(x), upper)
 
-    def _draw(self, key: Array, shape: tuple[int, ...]) -> Array:
+    def _draw(self, key: Key, shape: tuple[int, ...]) -> Array:
         return jax.random.gumbel(key, shape)
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return self.loc + np.euler_gamma * self.scale
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         x = self.as_value(data)
         centre = given(self.loc, mean(x))
         scale, least = given(self.scale, spread(x - centre) * math.sqrt(6) / math.pi), jnp.min(x, 0)
@@ -57,7 +63,10 @@ class Gumbel(LocationScale):
 class GEV(LocationScale):
     """The generalised extreme value distribution, `exp(-(1 + shape * z)^(-1 / shape))`.
 
-    A negative `shape` bounds the upper tail, and zero is Gumbel. It is minus SciPy's `c`.
+    Args:
+        loc: The location.
+        scale: Positive; z is `(x - loc) / scale`.
+        shape: A negative one bounds the upper tail, and zero is Gumbel. It is minus SciPy's `c`.
     """
 
     positional_fields: ClassVar[bool] = True
@@ -80,17 +89,17 @@ class GEV(LocationScale):
         (reduced, beyond), left = self._reduced(z), jnp.signbit(z)
         return with_ends(_gumbel_tail(reduced, upper), beyond & left, beyond & ~left, upper)
 
-    def _draw(self, key: Array, shape: tuple[int, ...]) -> Array:
+    def _draw(self, key: Key, shape: tuple[int, ...]) -> Array:
         return _unreduced(jax.random.gumbel(key, shape), self.shape)
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         near, finite = jnp.abs(self.shape) < 0.01, self.shape < 1
         far = jnp.where(near | ~finite, 0.5, self.shape)
         series = horner([np.euler_gamma, *(zeta(k) / k for k in range(2, 10))], self.shape)
         reduced = jnp.where(near, series, gammaln(1 - far) / far)
         return jnp.where(finite, self.loc + self.scale * _unreduced(reduced, self.shape), jnp.inf)
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         # Between quantiles that are evenly spaced for the Gumbel, the gaps grow geometrically.
         x, reduced = self.as_value(data), np.array([-0.75, 0.5, 1.75])
         least, low, middle, high, most = quantiles(x, [0, *np.exp(-np.exp(-reduced)), 1])
@@ -114,7 +123,7 @@ class GEV(LocationScale):
         return self.fill_unset(loc=loc, scale=scale, shape=shape)
 
 
-def _unreduced(reduced: Any, shape: Array) -> Array:
+def _unreduced(reduced: Numeric, shape: Array) -> Array:
     """The standard GEV variable that matches a Gumbel one."""
     return reduced * expm1_ratio(shape * reduced)
 
@@ -126,7 +135,7 @@ class Uniform(Continuous):
     low: Array = param()
     high: Array = param()
 
-    def log_prob(self, row: Any) -> Array:
+    def log_prob(self, row: Row) -> Array:
         (low, high), x = self.require_parameters(), self.as_value(row)
         inside = jnp.where(jnp.isnan(x), x, -jnp.log(high - low))
         return jnp.where((x < low) | (x > high), -jnp.inf, inside)
@@ -137,13 +146,13 @@ class Uniform(Continuous):
         share, rest = (self.high - x, x - self.low) if upper else (x - self.low, self.high - x)
         return with_ends(-jnp.log1p(rest / share), below, above, upper)
 
-    def sample(self, key: Array, row: Any = None) -> Array:
+    def sample(self, key: Key, row: Row = None) -> Array:
         return jax.random.uniform(key, self.batch_shape(), minval=self.low, maxval=self.high)
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return (self.low + self.high) / 2
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         x = self.as_value(data)
         low, high = given(self.low, jnp.min(x, 0)), given(self.high, jnp.max(x, 0))
         # The margin covers the rows that a start is not shown, and keeps it off the edge.

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._types import Data, Key, Row
 from jaxest.core.constraints import positive_definite
 from jaxest.core.model import param
 from jaxest.extend import cholesky, cholesky_pair, is_array, is_tracer, read
@@ -46,7 +47,7 @@ class MultivariateNormal(Multivariate):
     cov: Array = param(positive_definite)
     incomplete: bool = False
 
-    def prepare_data(self, data: Any) -> tuple[Self, Any]:
+    def prepare_data(self, data: Data) -> tuple[Self, Data]:
         model, data = super().prepare_data(data)
         if not self.incomplete and any(is_tracer(x) or _has_nan(x) for x in read(data).leaves):
             return model.replace(incomplete=True), data
@@ -57,7 +58,7 @@ class MultivariateNormal(Multivariate):
             super().pool_structure(versions).replace(incomplete=any(x.incomplete for x in versions))
         )
 
-    def _observed(self, row: Any) -> tuple[Array, Array | None, Array]:
+    def _observed(self, row: Row) -> tuple[Array, Array | None, Array]:
         """The deviations, which are seen (None for all), and the whitener of those seen."""
         loc, cov = self.require_parameters()
         x = self.as_vector(row, cov)
@@ -68,24 +69,24 @@ class MultivariateNormal(Multivariate):
         marginal = jnp.where(_outer(seen, seen), cov, jnp.eye(x.shape[-1]))
         return jnp.where(seen, x - loc, 0), seen, _whitener(marginal)
 
-    def log_prob(self, row: Any) -> Array:
+    def log_prob(self, row: Row) -> Array:
         gap, seen, whitener = self._observed(row)
         size = gap.shape[-1] if seen is None else jnp.sum(seen, -1)
         log_scale = jnp.sum(jnp.log(jnp.diagonal(whitener, axis1=-2, axis2=-1)), -1)
         return log_scale - size * LOG_ROOT_TWO_PI - jnp.sum(_times(gap, whitener) ** 2, -1) / 2
 
-    def in_support(self, row: Any) -> Array:
+    def in_support(self, row: Row) -> Array:
         return ~jnp.isinf(self.as_value(row)).any(-1)
 
-    def sample(self, key: Array, row: Any = None) -> Array:
+    def sample(self, key: Key, row: Row = None) -> Array:
         noise = jax.random.normal(key, self.expected_value().shape)
         return self.loc + _times(noise, cholesky(self.cov).mT)
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         loc, cov = self.require_parameters()
         return jnp.broadcast_to(loc, jnp.broadcast_shapes(jnp.shape(loc), cov.shape[:-1]))
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         x = self.as_vectors(data)
         seen = ~jnp.isnan(x)
         counts = jnp.maximum(jnp.sum(seen, 0), 1)
@@ -98,7 +99,7 @@ class MultivariateNormal(Multivariate):
         regular = (pivots > 100 * jnp.finfo(x.dtype).eps * variances).all()
         return self.fill_unset(loc=loc, cov=jnp.where(regular, cov, diagonal))
 
-    def expected_stats(self, row: Any) -> tuple[Array, Array, Array]:
+    def expected_stats(self, row: Row) -> tuple[Array, Array, Array]:
         gap, seen, whitener = self._observed(row)
         if seen is None:
             return jnp.ones(gap.shape[:-1]), gap, _outer(gap, gap)

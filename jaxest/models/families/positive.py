@@ -1,14 +1,16 @@
 """Families on the positive numbers."""
 
 import math
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import gammaln
+from jax.typing import ArrayLike
 
+from jaxest._types import Data, Key, Row
 from jaxest.core.constraints import positive
 from jaxest.core.model import param
 from jaxest.extend.special import log_gamma_peak, log_gamma_tail, log_product, log_product_gap
@@ -23,7 +25,7 @@ class Positive(Continuous):
     support_bounds: ClassVar[tuple[float, float]] = (0.0, math.inf)
     support: ClassVar[str] = "a positive, finite number"
 
-    def log_prob(self, row: Any) -> Array:
+    def log_prob(self, row: Row) -> Array:
         self.require_parameters()
         x = self.as_value(row)
         outside = (x <= 0) | (x == jnp.inf)
@@ -34,11 +36,11 @@ class Positive(Continuous):
     def _log_density(self, x: Array) -> Array:
         raise NotImplementedError
 
-    def _log_density_at_zero(self) -> Any:
+    def _log_density_at_zero(self) -> ArrayLike:
         return -jnp.inf
 
 
-def power_at_zero(shape: Array, value_at_one: Any) -> Array:
+def power_at_zero(shape: Array, value_at_one: ArrayLike) -> Array:
     """The log of a density at zero, where it behaves as x^(shape - 1)."""
     limit = -jnp.inf * jnp.log(jax.lax.stop_gradient(shape))
     return jnp.where(shape == 1, value_at_one, limit)
@@ -76,7 +78,7 @@ class Exponential(Positive):
     support: ClassVar[str] = "a finite number that is not negative"
     rate: Array = param(positive)
 
-    def log_prob(self, row: Any) -> Array:
+    def log_prob(self, row: Row) -> Array:
         self.require_parameters()
         x = self.as_value(row)
         outside = (x < 0) | (x == jnp.inf)
@@ -84,22 +86,22 @@ class Exponential(Positive):
             outside, -jnp.inf, jnp.log(self.rate) - self.rate * jnp.where(outside, 0, x)
         )
 
-    def in_support(self, row: Any) -> Array:
+    def in_support(self, row: Row) -> Array:
         return super().in_support(row) | (self.as_value(row) == 0)
 
     def _log_tail(self, x: Array, upper: bool) -> Array:
         return -self.rate * x if upper else log1mexp(-self.rate * x)
 
-    def sample(self, key: Array, row: Any = None) -> Array:
+    def sample(self, key: Key, row: Row = None) -> Array:
         return jax.random.exponential(key, self.batch_shape()) / self.rate
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return 1 / self.rate
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         return self.fill_unset(rate=1 / mean(self.as_value(data)))
 
-    def expected_stats(self, row: Any) -> tuple[Array, Array]:
+    def expected_stats(self, row: Row) -> tuple[Array, Array]:
         x = self.as_value(row)
         return jnp.ones_like(x), x
 
@@ -123,19 +125,19 @@ class LogNormal(Positive):
     def _log_tail(self, x: Array, upper: bool) -> Array:
         return self._normal()._log_tail(jnp.log(x), upper)
 
-    def sample(self, key: Array, row: Any = None) -> Array:
+    def sample(self, key: Key, row: Row = None) -> Array:
         self.require_parameters()
         return jnp.exp(self._normal().sample(key))
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return jnp.exp(self.loc + self.scale**2 / 2)
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         return self.fill_unset(
             **self._normal().start(jnp.log(self.as_value(data)), key)._parameters()
         )
 
-    def expected_stats(self, row: Any) -> tuple[Array, Array, Array]:
+    def expected_stats(self, row: Row) -> tuple[Array, Array, Array]:
         return self._normal().expected_stats(jnp.log(self.as_value(row)))
 
     def m_step(self, stats: tuple[Array, Array, Array]) -> Self:
@@ -158,13 +160,13 @@ class Gamma(Positive):
     def _log_tail(self, x: Array, upper: bool) -> Array:
         return log_gamma_tail(self.shape, self.rate * x, upper)
 
-    def sample(self, key: Array, row: Any = None) -> Array:
+    def sample(self, key: Key, row: Row = None) -> Array:
         return _representable(jax.random.gamma(key, self.shape, self.batch_shape()) / self.rate)
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return self.shape / self.rate
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         shape, rate = _gamma_start(self.as_value(data), self.shape, self.rate)
         return self.fill_unset(shape=shape, rate=rate)
 
@@ -185,16 +187,16 @@ class InverseGamma(Positive):
     def _log_tail(self, x: Array, upper: bool) -> Array:
         return log_gamma_tail(self.shape, self.scale * (1 / x), not upper)
 
-    def sample(self, key: Array, row: Any = None) -> Array:
+    def sample(self, key: Key, row: Row = None) -> Array:
         return _representable(self.scale / jax.random.gamma(key, self.shape, self.batch_shape()))
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return jnp.where(self.shape > 1, self.scale / (self.shape - 1), jnp.inf)
 
     def typical(self) -> Array:
         return self.scale / self.shape
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         shape, scale = _gamma_start(1 / self.as_value(data), self.shape, self.scale)
         return self.fill_unset(shape=shape, scale=scale)
 
@@ -220,14 +222,14 @@ class Weibull(Positive):
         z = self.shape * log_product(x, 1 / self.scale)
         return -jnp.exp(z) if upper else log1mexp_of_log(z)
 
-    def sample(self, key: Array, row: Any = None) -> Array:
+    def sample(self, key: Key, row: Row = None) -> Array:
         unit = jax.random.exponential(key, self.batch_shape())
         return _representable(self.scale * unit ** (1 / self.shape))
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return self.scale * jnp.exp(gammaln(1 + 1 / self.shape))
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         logs = jnp.log(self.as_value(data))
         shape = math.pi / math.sqrt(6) / spread(logs - mean(logs))
         shape = given(self.shape, jnp.where(shape < jnp.inf, shape, 1))

@@ -1,11 +1,12 @@
 """Families of proportions."""
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxest._types import Data, Key, Row
 from jaxest.core.constraints import positive
 from jaxest.core.model import param
 from jaxest.extend.special import log_beta_tail, log_gamma_peak, log_product_gap
@@ -23,7 +24,7 @@ def _concentration_start(x: Array) -> Array:
     return centre * jnp.where(gap > 0, total, 2)
 
 
-def draw_proportions(key: Array, concentration: Array) -> Array:
+def draw_proportions(key: Key, concentration: Array) -> Array:
     """Dirichlet draws. One that rounds to 0 or 1 becomes the nearest number in the support."""
     x = jax.nn.softmax(jax.random.loggamma(key, concentration))
     limits = jnp.finfo(x.dtype)
@@ -39,7 +40,7 @@ class Beta(Continuous):
     a: Array = param(positive)
     b: Array = param(positive)
 
-    def log_prob(self, row: Any) -> Array:
+    def log_prob(self, row: Row) -> Array:
         a, b = self.require_parameters()
         x = self.as_value(row)
         outside = (x <= 0) | (x >= 1)
@@ -53,14 +54,14 @@ class Beta(Continuous):
     def _log_tail(self, x: Array, upper: bool) -> Array:
         return log_beta_tail(self.a, self.b, x, upper)
 
-    def sample(self, key: Array, row: Any = None) -> Array:
+    def sample(self, key: Key, row: Row = None) -> Array:
         pair = jnp.stack(jnp.broadcast_arrays(*self.require_parameters()), -1)
         return draw_proportions(key, pair)[..., 0]
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return self.a / (self.a + self.b)
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         x = self.as_value(data)
         odds = mean(x) / mean(1 - x)
         if self.a is None and self.b is not None:
@@ -70,13 +71,17 @@ class Beta(Continuous):
 
 
 class Dirichlet(Multivariate):
-    """The Dirichlet distribution of proportions that sum to one along the last axis."""
+    """The Dirichlet distribution of proportions that sum to one along the last axis.
+
+    Args:
+        concentration: Positive numbers, (variables,). The mean is proportional to them.
+    """
 
     positional_fields: ClassVar[bool] = True
     support: ClassVar[str] = "a vector of positive numbers that sum to 1"
     concentration: Array = param(positive)
 
-    def log_prob(self, row: Any) -> Array:
+    def log_prob(self, row: Row) -> Array:
         (concentration,) = self.require_parameters()
         x = self.as_vector(row, concentration)
         total = jnp.sum(concentration, -1, keepdims=True)
@@ -86,17 +91,17 @@ class Dirichlet(Multivariate):
         outside = (x < 0).any(-1) | _misses_one(x)
         return jnp.where(outside, -jnp.inf, jnp.sum(parts, -1) - log_gamma_peak(total[..., 0]))
 
-    def in_support(self, row: Any) -> Array:
+    def in_support(self, row: Row) -> Array:
         x = self.as_value(row)
         return (x > 0).all(-1) & ~_misses_one(x)
 
-    def sample(self, key: Array, row: Any = None) -> Array:
+    def sample(self, key: Key, row: Row = None) -> Array:
         return draw_proportions(key, *self.require_parameters())
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return self.concentration / jnp.sum(self.concentration, -1, keepdims=True)
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         return self.fill_unset(concentration=_concentration_start(self.as_vectors(data)))
 
 

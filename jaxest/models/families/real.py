@@ -1,12 +1,14 @@
 """Families on the whole real line, with a location and a scale."""
 
 import math
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
+from jaxest._types import Data, Key, Row
 from jaxest.core.constraints import positive
 from jaxest.core.model import param
 from jaxest.extend.special import (
@@ -24,17 +26,17 @@ from jaxest.numerics.special import log1p_excess, log1p_ratio, log_ndtr, log_sig
 class LocationScale(Continuous):
     """A family in which `(x - loc) / scale` has a standard distribution."""
 
-    def log_prob(self, row: Any) -> Array:
+    def log_prob(self, row: Row) -> Array:
         self.require_parameters()
         x = self.as_value(row)
         return jnp.where(
             jnp.isinf(x), -jnp.inf, self._log_standard(self._standard(x)) - jnp.log(self.scale)
         )
 
-    def sample(self, key: Array, row: Any = None) -> Array:
+    def sample(self, key: Key, row: Row = None) -> Array:
         return self._draw(key, self.batch_shape()) * self.scale + self.loc
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return jnp.broadcast_to(self.loc, self.batch_shape())
 
     def _standard(self, x: Array) -> Array:
@@ -53,10 +55,10 @@ class LocationScale(Continuous):
         """The log distribution function of a symmetric family, which gives both its tails."""
         raise NotImplementedError
 
-    def _draw(self, key: Array, shape: tuple[int, ...]) -> Array:
+    def _draw(self, key: Key, shape: tuple[int, ...]) -> Array:
         raise NotImplementedError
 
-    def _quartile_start(self, x: Array, quartiles: Array, upper_quartile: Any) -> Self:
+    def _quartile_start(self, x: Array, quartiles: Array, upper_quartile: ArrayLike) -> Self:
         """Match the median and the quartiles, given the upper one of the standard form."""
         loc = given(self.loc, quartiles[1])
         width = (jnp.abs(quartiles[2] - loc) + jnp.abs(loc - quartiles[0])) / 2
@@ -72,7 +74,7 @@ class Normal(LocationScale):
     loc: Array = param()
     scale: Array = param(positive)
 
-    def log_prob(self, row: Any) -> Array:
+    def log_prob(self, row: Row) -> Array:
         self.require_parameters()
         z = self._standard(self.as_value(row))
         return -z * z / 2 - (jnp.log(self.scale) + LOG_ROOT_TWO_PI)
@@ -80,15 +82,15 @@ class Normal(LocationScale):
     def _log_standard_cdf(self, z: Array) -> Array:
         return log_ndtr(z)
 
-    def _draw(self, key: Array, shape: tuple[int, ...]) -> Array:
+    def _draw(self, key: Key, shape: tuple[int, ...]) -> Array:
         return jax.random.normal(key, shape)
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         x = self.as_value(data)
         loc = given(self.loc, mean(x))
         return self.fill_unset(loc=loc, scale=spread(x - loc))
 
-    def expected_stats(self, row: Any) -> tuple[Array, Array, Array]:
+    def expected_stats(self, row: Row) -> tuple[Array, Array, Array]:
         gap = self.as_value(row) - self.loc
         return jnp.ones_like(gap), gap, gap**2
 
@@ -100,7 +102,12 @@ class Normal(LocationScale):
 
 
 class Logistic(LocationScale):
-    """The logistic distribution, with distribution function `sigmoid((x - loc) / scale)`."""
+    """The logistic distribution, with distribution function `sigmoid((x - loc) / scale)`.
+
+    Args:
+        loc: The mean.
+        scale: Positive. The standard deviation is pi / sqrt(3) times it.
+    """
 
     positional_fields: ClassVar[bool] = True
     loc: Array = param()
@@ -112,10 +119,10 @@ class Logistic(LocationScale):
     def _log_standard_cdf(self, z: Array) -> Array:
         return log_sigmoid(z)
 
-    def _draw(self, key: Array, shape: tuple[int, ...]) -> Array:
+    def _draw(self, key: Key, shape: tuple[int, ...]) -> Array:
         return jax.random.logistic(key, shape)
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         x = self.as_value(data)
         loc = given(self.loc, mean(x))
         return self.fill_unset(loc=loc, scale=mean(jnp.abs(x - loc)) / math.log(4))
@@ -142,14 +149,14 @@ class Cauchy(LocationScale):
         tail = jnp.arctan2(1, jnp.where(negative, -z, z)) / math.pi
         return jnp.where(negative, jnp.log(tail), jnp.log1p(-tail))
 
-    def _draw(self, key: Array, shape: tuple[int, ...]) -> Array:
+    def _draw(self, key: Key, shape: tuple[int, ...]) -> Array:
         return jax.random.cauchy(key, shape)
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         """NaN, since the distribution has no mean."""
         return jnp.full(self.batch_shape(), jnp.nan)
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         x = self.as_value(data)
         return self._quartile_start(x, quantiles(x, [0.25, 0.5, 0.75]), 1.0)
 
@@ -164,7 +171,10 @@ _WITHIN = Tails(_locate)
 
 
 class StudentT(LocationScale):
-    """Student's t with `df` degrees of freedom, shifted and scaled. Infinite `df` is normal."""
+    """Student's t with `df` degrees of freedom, shifted by `loc` and stretched by `scale`.
+
+    Infinite `df` is normal.
+    """
 
     positional_fields: ClassVar[bool] = True
     df: Array = param(positive)
@@ -186,16 +196,16 @@ class StudentT(LocationScale):
         outer = jnp.where(jnp.signbit(z), outer, jnp.log1p(-jnp.exp(outer)))
         return jnp.where(inner, central, outer)
 
-    def _draw(self, key: Array, shape: tuple[int, ...]) -> Array:
+    def _draw(self, key: Key, shape: tuple[int, ...]) -> Array:
         first, second = jax.random.split(key)
         return jax.random.normal(first, shape) / jnp.sqrt(
             draw_unit_gamma(second, 2 / self.df, shape)
         )
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return jnp.where(self.df > 1, super().expected_value(), jnp.nan)
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         x = self.as_value(data)
         points = quantiles(x, [0.025, 0.25, 0.5, 0.75, 0.975])
         # Curves in 1 / df, matched to how far these quantiles of the t exceed the normal's.

@@ -1,13 +1,15 @@
 """Families that count the successes in some trials, or pick one of several categories."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
+from jaxest._types import Data, Key, Row
 from jaxest.core.constraints import positive, simplex, unit_interval
 from jaxest.core.errors import DataError, ModelError
 from jaxest.core.model import const, param
@@ -40,38 +42,38 @@ class Bernoulli(Family):
     support: ClassVar[str] = "0 or 1"
     p: Array = param(unit_interval)
 
-    def log_prob(self, row: Any) -> Array:
+    def log_prob(self, row: Row) -> Array:
         (p,), x = self.require_parameters(), self.as_value(row)
         value = jnp.where(x == 1, jnp.log(jnp.where(x == 1, p, 1)), jnp.log1p((x - 1) * p))
         return jnp.where(is_not_count(x) | (x > 1) | _impossible(p), -jnp.inf, value)
 
-    def log_prob_at_logit(self, logit: Any, row: Any) -> Array:
+    def log_prob_at_logit(self, logit: ArrayLike, row: Row) -> Array:
         """`log_prob` at `p = sigmoid(logit)`, whatever the model's own p is."""
         x = self.as_value(row)
         return jnp.where(is_not_count(x) | (x > 1), -jnp.inf, log_sigmoid((2 * x - 1) * logit))
 
-    def in_support(self, row: Any) -> Array:
+    def in_support(self, row: Row) -> Array:
         x = self.as_value(row)
         return (x == 0) | (x == 1)
 
-    def log_cdf(self, x: Any) -> Array:
+    def log_cdf(self, x: Row) -> Array:
         x = self.as_value(x)
         return with_ends(self.log_prob(jnp.where(jnp.isnan(x), x, 0)), x < 0, x >= 1, upper=False)
 
-    def log_sf(self, x: Any) -> Array:
+    def log_sf(self, x: Row) -> Array:
         x = self.as_value(x)
         return with_ends(self.log_prob(jnp.where(jnp.isnan(x), x, 1)), x < 0, x >= 1, upper=True)
 
-    def sample(self, key: Array, row: Any = None) -> Array:
+    def sample(self, key: Key, row: Row = None) -> Array:
         return (jax.random.uniform(key, self.batch_shape()) < self.p).astype(int)
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return self.p
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         return self.fill_unset(p=mean(self.as_value(data)))
 
-    def expected_stats(self, row: Any) -> tuple[Array, Array]:
+    def expected_stats(self, row: Row) -> tuple[Array, Array]:
         x = self.as_value(row)
         return x, 1 - x
 
@@ -85,7 +87,7 @@ class Trials(Family):
     discrete: ClassVar[bool] = True
     support: ClassVar[str] = "a whole number of successes, from 0 to the number of trials"
 
-    def _counts(self, row: Any) -> tuple[Array, Array]:
+    def _counts(self, row: Row) -> tuple[Array, Array]:
         """The successes and the trials."""
         if self.n is not None:
             if isinstance(row, tuple) or (isinstance(row, Mapping) and "trials" in row):
@@ -99,7 +101,7 @@ class Trials(Family):
             raise self._lacks_trials()
         return self.as_value(row[0]), self.as_value(row[1])
 
-    def _trials(self, row: Any) -> Array:
+    def _trials(self, row: Row) -> Array:
         """The trials, from a row that need not have successes."""
         if self.n is not None:
             return jnp.asarray(self.n, float)
@@ -113,33 +115,33 @@ class Trials(Family):
             "(successes, trials) or have columns with those names."
         )
 
-    def log_prob(self, row: Any) -> Array:
+    def log_prob(self, row: Row) -> Array:
         self.require_parameters()
         return self._within(row, self._log_mass)
 
-    def _within(self, row: Any, log_mass: Callable[[Array, Array], Array]) -> Array:
+    def _within(self, row: Row, log_mass: Callable[[Array, Array], Array]) -> Array:
         x, n = self._counts(row)
         outside = is_not_count(x) | is_not_count(n) | (x > n)
         return jnp.where(outside, -jnp.inf, log_mass(jnp.where(outside, 0, x), n))
 
-    def in_support(self, row: Any) -> Array:
+    def in_support(self, row: Row) -> Array:
         x, n = self._counts(row)
         return ~(is_not_count(x) | is_not_count(n)) & (x <= n)
 
-    def log_cdf(self, x: Any) -> Array:
+    def log_cdf(self, x: Row) -> Array:
         return self._bounded_tail(x, upper=False)
 
-    def log_sf(self, x: Any) -> Array:
+    def log_sf(self, x: Row) -> Array:
         return self._bounded_tail(x, upper=True)
 
-    def _bounded_tail(self, row: Any, upper: bool) -> Array:
+    def _bounded_tail(self, row: Row, upper: bool) -> Array:
         self.require_parameters()
         x, n = self._counts(row)
         below, above = x < 0, x >= n
         x, n = jnp.where(below | above, 0, jnp.floor(x)), jnp.where(below | above, 1, n)
         return with_ends(self._log_tail(x, n, upper), below, above, upper)
 
-    def sample(self, key: Array, row: Any = None) -> Any:
+    def sample(self, key: Key, row: Row = None) -> Row:
         n = self._trials(row)
         shape = jnp.broadcast_shapes(self.batch_shape(), n.shape)
         successes = self._draw(key, jnp.broadcast_to(n, shape)).astype(int)
@@ -155,7 +157,7 @@ class Trials(Family):
     def _log_tail(self, x: Array, n: Array, upper: bool) -> Array:
         raise NotImplementedError
 
-    def _draw(self, key: Array, n: Array) -> Array:
+    def _draw(self, key: Key, n: Array) -> Array:
         raise NotImplementedError
 
 
@@ -169,24 +171,24 @@ class Binomial(Trials):
     def _log_mass(self, x: Array, n: Array) -> Array:
         return jnp.where(_impossible(self.p), -jnp.inf, binomial(x, n, self.p, 1 - self.p))
 
-    def log_prob_at_logit(self, logit: Any, row: Any) -> Array:
+    def log_prob_at_logit(self, logit: ArrayLike, row: Row) -> Array:
         """`log_prob` at `p = sigmoid(logit)`, whatever the model's own p is."""
         return self._within(row, lambda x, n: binomial_at_logit(x, n, logit))
 
     def _log_tail(self, x: Array, n: Array, upper: bool) -> Array:
         return log_beta_tail(x + 1, n - x, self.p, not upper)
 
-    def _draw(self, key: Array, n: Array) -> Array:
+    def _draw(self, key: Key, n: Array) -> Array:
         return draw_binomial(key, n, self.p)
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return self._trials(row) * self.p
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         x, n = jnp.broadcast_arrays(*self._counts(data))
         return self.fill_unset(p=mean(x) / mean(n))
 
-    def expected_stats(self, row: Any) -> tuple[Array, Array]:
+    def expected_stats(self, row: Row) -> tuple[Array, Array]:
         x, n = self._counts(row)
         return x, n - x
 
@@ -209,16 +211,16 @@ class BetaBinomial(Trials):
         odds = beta_binomial_odds(x, n, self.a, self.b)
         return log_sigmoid(-odds if upper else odds)
 
-    def _draw(self, key: Array, n: Array) -> Array:
+    def _draw(self, key: Key, n: Array) -> Array:
         first, second = jax.random.split(key)
         return draw_binomial(
             second, n, Beta(jnp.broadcast_to(self.a, n.shape), self.b).sample(first)
         )
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return self._trials(row) * self.a / (self.a + self.b)
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         x, n = jnp.broadcast_arrays(*self._counts(data))
         p = (jnp.sum(x, 0) + 0.5) / (jnp.sum(n, 0) + 1)
         if self.a is None and self.b is not None:
@@ -249,7 +251,7 @@ class Categorical(Family):
             raise ModelError("Categorical needs probs, or the number of categories as k.")
         return np.arange(self.k)
 
-    def prepare_data(self, data: Any) -> tuple[Self, Any]:
+    def prepare_data(self, data: Data) -> tuple[Self, Data]:
         if self.probs is not None or self.k is not None:
             return self, data
         columns = [x for x in read(data).leaves if is_array(x) and not is_tracer(x)]
@@ -271,43 +273,43 @@ class Categorical(Family):
         total = jnp.where(some, jnp.sum(jnp.where(chosen, probs, 0), -1), 1)
         return jnp.where(some, jnp.log(total), jnp.where(jnp.isnan(x), x, -jnp.inf))
 
-    def log_prob(self, row: Any) -> Array:
+    def log_prob(self, row: Row) -> Array:
         x = self.as_value(row)
         return self._log_total(self._codes() == x[..., None], x)
 
-    def log_cdf(self, x: Any) -> Array:
+    def log_cdf(self, x: Row) -> Array:
         x = self.as_value(x)
         return self._log_total(self._codes() <= x[..., None], x)
 
-    def log_sf(self, x: Any) -> Array:
+    def log_sf(self, x: Row) -> Array:
         x = self.as_value(x)
         return self._log_total(self._codes() > x[..., None], x)
 
-    def in_support(self, row: Any) -> Array:
+    def in_support(self, row: Row) -> Array:
         x = self.as_value(row)
         return ~is_not_count(x) & (x < len(self._codes()))
 
     def describe_support(self) -> str:
         return f"a whole number from 0 to {self._codes()[-1]}"
 
-    def sample(self, key: Array, row: Any = None) -> Array:
+    def sample(self, key: Key, row: Row = None) -> Array:
         return jax.random.categorical(key, jnp.log(*self.require_parameters())).astype(int)
 
-    def expected_value(self, row: Any = None) -> Array:
+    def expected_value(self, row: Row = None) -> Array:
         return jnp.sum(self.probs * self._codes(), -1)
 
-    def start(self, data: Any, key: Array) -> Self:
+    def start(self, data: Data, key: Key) -> Self:
         counts = jnp.sum(self.expected_stats(data), 0)
         return self.fill_unset(probs=self.m_step(jnp.maximum(counts, 0.1)).probs)
 
-    def expected_stats(self, row: Any) -> Array:
+    def expected_stats(self, row: Row) -> Array:
         return (self._codes() == self.as_value(row)[..., None]).astype(float)
 
     def m_step(self, stats: Array) -> Self:
         return self.replace(probs=stats / jnp.sum(stats, -1, keepdims=True))
 
 
-def check_codes(data: Any) -> None:
+def check_codes(data: Data) -> None:
     """Refuse a gap in the codes. A regression would report the empty category as a separation."""
     for column in (x for part in data for x in read(part).leaves):
         if not is_array(column) or is_tracer(column):
