@@ -140,6 +140,20 @@ def until_killed(path):
     rich_study(checkpoint=path, chunk_size=20)
 
 
+def beside_another(path, chunk_size):
+    """A study that waits to begin its checkpoint until a second process is about to as well."""
+    begin, folder = Checkpoint.begin, Path(path).parent
+
+    def together(self, identity):
+        (folder / f"ready {chunk_size}").touch()
+        while len(list(folder.glob("ready *"))) < 2:
+            time.sleep(0.001)
+        return begin(self, identity)
+
+    Checkpoint.begin = together
+    return estimates(study(checkpoint=path, chunk_size=int(chunk_size)))
+
+
 def rich_study(**options):
     naive = lambda data: {"scale": data["time"].mean()}
     median = lambda m: m.scale * jnp.log(2) ** (1 / m.shape)
@@ -148,4 +162,5 @@ def rich_study(**options):
 
 if __name__ == "__main__":
     job = {"devices": on_four_devices, "process": as_one_of_two_processes, "killed": until_killed}
+    job["beside"] = beside_another
     print(json.dumps(job[sys.argv[1]](*sys.argv[2:])))

@@ -16,7 +16,7 @@ import psutil
 import pytest
 import scale_jobs as jobs
 from distributed import Client, LocalCluster
-from test_sharding import launch
+from test_sharding import answers, launch
 
 import jaxest as jx
 from jaxest.studies.checkpoint import Checkpoint
@@ -175,6 +175,61 @@ def test_a_checkpoint_of_version_1_opens_and_resumes(tmp_path, runs):
     assert runs == [(10, 16)] * 2
     exact = [8 / resumed.dataset(k, 1).sum() for k in range(16)]
     np.testing.assert_allclose(resumed.cells[1].outcomes["mle"].estimate[:, 0], exact, 1e-6)
+
+
+def test_a_chunk_with_any_byte_changed_is_read_rightly_or_not_at_all(tmp_path):
+    shutil.copy(STORED / "study.json", tmp_path)
+    store, file = Checkpoint(tmp_path), tmp_path / "chunk-0-0-10.npz"
+    whole = next(Checkpoint(STORED).chunks())
+    plain = lambda chunk: [np.asarray(x).tobytes() for x in jax.tree.leaves(chunk)]
+    content = (STORED / file.name).read_bytes()
+    for place in range(len(content)):
+        damaged = bytearray(content)
+        damaged[place] ^= 1 << place % 8
+        file.write_bytes(damaged)
+        assert [plain(chunk) for chunk in store.chunks()] in ([], [plain(whole)])
+
+
+def test_a_header_that_understates_a_long_array_is_damage(tmp_path, runs):
+    design = {"truth": jx.Exponential(1.0), "n": 8, "replicates": 2000, "chunk_size": 2000}
+    design |= {"estimators": lambda x: 7 / x.sum(), "checkpoint": tmp_path}
+    expected, file = jx.study(**design), tmp_path / "chunk-0-0-2000.npz"
+    file.write_bytes(file.read_bytes().replace(b"(2000, 1)", b"(1000, 1)", 1))
+    assert_same(jx.study(**design), expected)
+    assert runs == [(0, 2000)] * 2
+
+
+@pytest.mark.parametrize("hard_links", [True, False])
+def test_a_study_that_is_second_to_begin_joins_the_first_or_is_refused(
+    tmp_path, monkeypatch, hard_links
+):
+    def refuse(*paths):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    def overtaken(checkpoint, identity):
+        shutil.copytree(STORED, checkpoint.path)
+        return begin(checkpoint, identity)
+
+    if not hard_links:
+        monkeypatch.setattr(os, "link", refuse)
+    begin = Checkpoint.begin
+    assert begin(Checkpoint(tmp_path / "alone"), {})
+    monkeypatch.setattr(Checkpoint, "begin", overtaken)
+    jx.study(**stored_design(), replicates=16, checkpoint=tmp_path / "same")
+    assert contents(STORED).items() < contents(tmp_path / "same").items()
+    assert jx.load_study(tmp_path / "same").table["replicates"].tolist() == [16] * 4
+    with pytest.raises(jx.CheckpointError, match="another study"):
+        jx.study(**stored_design() | {"key": 6}, checkpoint=tmp_path / "other")
+    assert contents(tmp_path / "other") == contents(STORED)
+
+
+@pytest.mark.slow
+def test_two_processes_that_begin_one_checkpoint_at_once_lose_nothing(tmp_path):
+    path = tmp_path / "study"
+    first, second = answers(launch("beside", path, 10), launch("beside", path, 25))
+    np.testing.assert_allclose(first, second, 1e-9)
+    np.testing.assert_allclose(jobs.estimates(jx.load_study(path)), first, 1e-9)
+    assert len(list(Checkpoint(path).chunks())) == len(contents(path)) - 1
 
 
 def test_threads_agree_and_pass_on_an_error():

@@ -1,9 +1,8 @@
 """Finished chunks of a study on disk. docs/checkpoints.md specifies the format."""
 
-import contextlib
+import hashlib
 import json
 import os
-import uuid
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,12 +11,12 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from jaxest.core.errors import DataError
+from jaxest.core.files import read_archive, write_whole
 from jaxest.studies.measures import Outcome
 
 FORMAT = "jaxest study"
 VERSION = 1
 _MANIFEST = "study.json"
-_UNFINISHED = ".partial"
 
 
 class CheckpointError(DataError):
@@ -47,8 +46,10 @@ class Checkpoint:
         """The manifest; empty where a checkpoint can be begun."""
         if self.path.is_file():
             raise self.refusal("is a file, and a checkpoint is a directory.")
+        # Look for other files first: another process may write the manifest in between.
+        occupied = any(not file.name.startswith(".") for file in self.path.glob("*"))
         if not (self.path / _MANIFEST).exists():
-            if any(not file.name.startswith(".") for file in self.path.glob("*")):
+            if occupied:
                 raise self.refusal(f"holds files but no {_MANIFEST}. Choose a new directory.")
             return {}
         try:
@@ -66,12 +67,19 @@ class Checkpoint:
             raise self.refusal(f"has a {_MANIFEST} that is incomplete.")
         return manifest
 
-    def begin(self, identity: dict[str, Any]) -> None:
-        """Write the manifest of a new checkpoint."""
+    def begin(self, identity: dict[str, Any]) -> bool:
+        """Write a new manifest. If another process has just done so, read that and say False."""
         self.path.mkdir(parents=True, exist_ok=True)
-        self.manifest = {"format": FORMAT, "version": VERSION, "id": uuid.uuid4().hex, **identity}
-        text = json.dumps(self.manifest, indent=1, allow_nan=False)
-        self._write(_MANIFEST, lambda file: file.write(text.encode()))
+        # Two runs of one study share an id, even where both manage to write a manifest.
+        token = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+        self.manifest = {"format": FORMAT, "version": VERSION, "id": token, **identity}
+        text = json.dumps(self.manifest, indent=1, allow_nan=False).encode()
+        try:
+            self._write(_MANIFEST, lambda file: file.write(text))
+        except FileExistsError:
+            self.manifest = self._read_manifest()
+            return False
+        return True
 
     def save(self, chunk: Chunk) -> None:
         arrays: dict[str, Any] = {
@@ -85,31 +93,21 @@ class Checkpoint:
         self._write(name, lambda file: np.savez(file, **arrays))
 
     def _write(self, name: str, fill: Callable[[IO[bytes]], Any]) -> None:
-        """The file appears whole or not at all."""
-        partial = self.path / f".{name}.{uuid.uuid4().hex}{_UNFINISHED}"
         try:
-            with partial.open("xb") as file:
-                fill(file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path / name)
-            _sync(self.path)
+            write_whole(self.path / name, fill, replace=name != _MANIFEST)
         except OSError as error:
             error.add_note(f"The chunks already in {self.path} are intact; the same call resumes.")
             raise
-        finally:
-            partial.unlink(missing_ok=True)
 
     def chunks(self) -> Iterator[Chunk]:
         """The chunks that are whole and belong here. The others count as never run."""
         for file in sorted(self.path.glob("chunk-*.npz")):
             try:
-                with file.open("rb") as stream, np.load(stream, allow_pickle=False) as stored:
-                    arrays = dict(stored)  # reading an array checks its CRC
-                chunk = self._chunk(arrays)
-            except (zipfile.BadZipFile, EOFError, KeyError, ValueError, NotImplementedError):
+                arrays = read_archive(file)
+                chunk, owner = self._chunk(arrays), arrays["id"]
+            except (zipfile.BadZipFile, KeyError, ValueError):
                 continue
-            if arrays["id"] == self.manifest["id"]:
+            if owner == self.manifest["id"]:
                 yield chunk
 
     def _chunk(self, arrays: dict[str, np.ndarray]) -> Chunk:
@@ -119,13 +117,3 @@ class Checkpoint:
             outcomes[estimator["name"]] = Outcome(tuple(names.tolist()), *rest)
         condition, first, stop = arrays["place"].tolist()
         return Chunk(condition, first, stop, outcomes)
-
-
-def _sync(directory: Path) -> None:
-    """Make a rename outlast a power cut, on the systems that can."""
-    with contextlib.suppress(OSError):
-        handle = os.open(directory, os.O_RDONLY)
-        try:
-            os.fsync(handle)
-        finally:
-            os.close(handle)

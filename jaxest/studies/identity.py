@@ -27,11 +27,11 @@ _PROBED = 4  # replicates of each condition
 
 def claim(checkpoint: Checkpoint, plan: Plan, notes: tuple[str, ...]) -> None:
     """Begin a checkpoint for this plan, or refuse one that another design wrote."""
-    stored = checkpoint.manifest
-    if not stored:
+    if not checkpoint.manifest:
         identity = {"design": design_of(plan), "code": _code(plan), "probe": _probe(plan)}
-        checkpoint.begin(identity | {"notes": notes})
-    elif difference := _difference(stored, plan):
+        if checkpoint.begin(identity | {"notes": notes}):
+            return
+    if difference := _difference(checkpoint.manifest, plan):
         raise checkpoint.refusal(
             f"is the checkpoint of another study: the two differ in {difference}. "
             "Choose a new directory, or read this one with jx.load_study."
