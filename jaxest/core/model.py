@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 
 from jaxest._types import Data, Key, Numeric, Row, Stats
 from jaxest.core.annotations import is_integer_array, is_setting, resolved
+from jaxest.core.by_value import carry_fields
 from jaxest.core.columns import as_arrays
 from jaxest.core.constraints import Constraint, real
 from jaxest.core.errors import ModelError
@@ -177,6 +178,7 @@ class Model(eqx.Module):
             if field.kw_only is dataclasses.MISSING:
                 field.kw_only = not cls.__dict__.get("positional_fields", False)
             setattr(cls, name, field)
+        carry_fields(cls)
 
     def __getattribute__(self, name: str) -> Any:
         # Equinox makes a pytree of each bound method, which takes longer than a small fit.
