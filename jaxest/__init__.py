@@ -92,6 +92,7 @@ from jaxest.models.wrapper import Wrapper
 from jaxest.models.zero_inflated import ZeroInflated
 from jaxest.numerics import special
 from jaxest.plots import plot
+from jaxest.storage.archive import load, save
 from jaxest.studies.calibrate import Calibration, calibrate
 from jaxest.studies.checkpoint import CheckpointError
 from jaxest.studies.estimators import Estimate, Estimator
@@ -186,6 +187,7 @@ __all__ = [
     "interval_censored",
     "latent_mean",
     "left_censored",
+    "load",
     "load_study",
     "lr_test",
     "mle",
@@ -200,6 +202,7 @@ __all__ = [
     "real",
     "right_censored",
     "robust",
+    "save",
     "score_test",
     "shard",
     "simplex",

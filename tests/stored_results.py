@@ -2,6 +2,7 @@
 
 Run under release 0.1 (commit 0bdfdf6) and pandas 2.2, whose pickles later versions open, this
 script wrote `cases/release_0_1`: a pickle of each result, and in `said.json` what each said.
+Under the first release with `jx.save` it wrote `cases/saved_v1`. Neither folder may be made anew.
 """
 
 import gzip
@@ -19,6 +20,11 @@ import jaxest as jx
 FOLDER = Path(__file__).parent / "cases" / "release_0_1"
 FORMULA = "y ~ center(x) + bs(z, df=4) + g"
 NEW = {"x": np.array([0.5, 2.0]), "z": np.array([0.3, 0.6]), "g": np.array(["c", "a"])}
+SAVED = [
+    "fit", "ragged", "own_options", "frame_formula", "frame_normal", "censored", "gaussians", "hmm",
+    "profile", "bootstrap", "derived", "prediction", "stability", "comparison", "lr_test",
+    "conjugate", "quadrature", "nuts", "study", "calibration",
+]  # fmt: skip
 
 
 class Lomax(jx.Model):
@@ -163,8 +169,13 @@ def said(result):
     return {"summary": result.summary(), "frame": {str(k): x for k, x in columns.items()}}
 
 
-def main():
-    warnings.simplefilter("ignore", jx.EstimationWarning)
+def write_saved():
+    found = results()
+    for name in SAVED:
+        jx.save(found[name], FOLDER.with_name("saved_v1") / f"{name}.jaxest")
+
+
+def write_pickles():
     found, words = results(), {}
     for name, result in found.items():
         (FOLDER / f"{name}.pickle.gz").write_bytes(gzip.compress(pickle.dumps(result), mtime=0))
@@ -178,4 +189,5 @@ def main():
 if __name__ == "__main__":
     import stored_results  # so that the pickles name this module, not __main__
 
-    stored_results.main()
+    warnings.simplefilter("ignore", jx.EstimationWarning)
+    stored_results.write_saved() if hasattr(jx, "save") else stored_results.write_pickles()

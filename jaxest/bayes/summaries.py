@@ -154,7 +154,14 @@ class Marginals:
         if not ((p >= 0) & (p <= 1)).all():
             raise ValueError(f"A quantile needs a probability from 0 to 1, not {probabilities}.")
         read = lambda quantiles, count, _: quantiles(np.broadcast_to(p, (count, len(p), self.size)))
-        return self._from_quantiles(len(p), read)
+        if (key := tuple(p.ravel().tolist())) not in self._quantiles:
+            self._quantiles[key] = self._from_quantiles(len(p), read)
+        return self._quantiles[key].copy()
+
+    @functools.cached_property
+    def _quantiles(self) -> dict[tuple[float, ...], np.ndarray]:
+        """Those found so far. A saved posterior keeps them, as new ones may take the model."""
+        return {}
 
     def interval(self, level: float, kind: str) -> np.ndarray:
         check_level(level)

@@ -214,6 +214,11 @@ class Fit(Result):
     def _message(self) -> str:
         return describe(self.problems.groups[0], jax.tree.map(np.asarray, self.solution))
 
+    @functools.cached_property
+    def _messages(self) -> dict[int, str]:
+        """Those of a batch's members that were put into words while their code was at hand."""
+        return {}
+
     @property
     def checks(self) -> Checks:
         """The gradient and Hessian at the estimate, in the model's own parameters."""
@@ -269,7 +274,10 @@ class Fit(Result):
         solution, attempts, history = take((self.solution, self.attempts, self.history), index)
         source = self.source and Source(self.source.data, index)
         problems = self.problems.member(index)
-        return Fit(problems, solution, attempts, history, self.method, self.errors, source)
+        member = Fit(problems, solution, attempts, history, self.method, self.errors, source)
+        if index in self._messages:
+            member.__dict__["_message"] = self._messages[index]
+        return member
 
     def __iter__(self) -> Iterator["Fit"]:
         return (self[index] for index in range(len(self)))

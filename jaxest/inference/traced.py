@@ -27,7 +27,7 @@ class Request:
     def get(self) -> Any:
         if not self._asked:
             raise DataError(
-                "This result was pickled without its function, as a lambda cannot be. It keeps "
+                "This result was saved or pickled without its function. It keeps "
                 "what was computed before; for more, compute it again from its .fit."
             )
         return self._asked[0]

@@ -1,0 +1,1 @@
+"""Results in files: `save` and `load`, and the pickles of earlier releases."""
