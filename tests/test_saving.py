@@ -215,6 +215,7 @@ class Shrink:
 
 
 @pytest.mark.filterwarnings("ignore::jaxest.EstimationWarning")
+@pytest.mark.slow
 def test_messages_constraints_functions_and_priors_of_ones_own(again, path):
     data = np.linspace([1, 1], [2, 3], 9).T
     fits = jx.mle(Edge(change=lambda x: 2 * x), data, prior={"top": Shrink()}, batched=True)
@@ -248,6 +249,13 @@ def test_a_table_keeps_its_labels_and_a_formula_what_it_learned(library, again):
     assert_reads_alike(jx.robust(loaded, "day"), jx.robust(fit, "day"))
 
 
+def test_a_list_of_numbers_is_kept_exactly_and_not_as_a_member_for_each(again, path):
+    times = list(np.random.default_rng(0).weibull(1.5, 300))
+    assert again(jx.mle(jx.Weibull(), times)).source.data == times
+    with zipfile.ZipFile(path) as archive:
+        assert len(archive.namelist()) < len(times)
+
+
 def test_a_failed_write_leaves_the_earlier_file(path, monkeypatch):
     def full(*arguments, **options):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -260,6 +268,7 @@ def test_a_failed_write_leaves_the_earlier_file(path, monkeypatch):
     assert_says(jx.load(path), SAID["fit"])
 
 
+@pytest.mark.slow
 def test_a_file_cut_short_or_with_any_byte_changed_is_read_rightly_or_refused(path):
     content, expected = (
         (VERSION_1 / "derived.jaxest").read_bytes(),

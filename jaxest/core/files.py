@@ -24,6 +24,9 @@ def write_whole(path: Path, fill: Callable[[IO[bytes]], Any], replace: bool = Tr
             os.fsync(file.fileno())
         (os.replace if replace else _link)(partial, path)
         _sync(path.parent)
+    except FileNotFoundError as error:
+        error.filename = str(path.parent)  # the caller has never heard of the hidden name
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

@@ -71,9 +71,14 @@ def _view(result: Any, write: Writer) -> dict[str, Any]:
         summary, columns = result.summary(), result._columns()
     except (ModelError, DataError):  # its code has changed, and the numbers must still be saved
         return {}
-    plain = lambda x: x.astype(str) if x.dtype == object else x
-    table = {str(name): write(plain(np.asarray(x))) for name, x in columns.items()}
+    table = {str(name): write(_typed(np.asarray(x))) for name, x in columns.items()}
     return {"summary": summary, "table": table}
+
+
+def _typed(column: np.ndarray) -> np.ndarray:
+    """A column of objects as numbers if it can be, or else as text."""
+    column = np.array(column.tolist()) if column.dtype == object else column
+    return column.astype(str) if column.dtype == object else column
 
 
 def load(path: str | os.PathLike[str], model: Any = None, *, allow_pickle: bool = False) -> Any:

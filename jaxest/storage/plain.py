@@ -138,6 +138,12 @@ def _is_number_type(value: Any) -> bool:
 
 # The first that fits serves. The names are part of the format.
 KINDS = {
+    # A list of data can hold very many, and a member of the archive for each would be slow.
+    "number": Kind(
+        _is(np.float32, np.float64, np.int32, np.int64, np.bool_, np.str_),
+        lambda x: [x.dtype.str, x.item()],
+        lambda dtype, item: np.dtype(dtype).type(item),
+    ),
     "tuple": _collection(tuple),
     "set": _collection(set),
     "frozenset": _collection(frozenset),

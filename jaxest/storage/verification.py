@@ -28,6 +28,7 @@ from jaxest.runtime.kernels import call_current
 from jaxest.runtime.tracing import is_double
 from jaxest.storage.records import split, walk
 from jaxest.storage.user_code import Absent, CodeNeeded
+from jaxest.studies.plan import Plan
 from jaxest.studies.result import Study
 
 _PROBED = 3  # datasets of a batch, or replicates of a study, that are computed again
@@ -131,6 +132,9 @@ def attach(result: Any, model: Any) -> None:
         # The code that a pickle finds by itself is unchecked, and each verb goes on checking it.
         if model is not None or _is_absent(problem.layout):
             _trace(problem, model)
+    for plan in parts:
+        if isinstance(plan, Plan) and _is_absent(plan):
+            plan.code = None  # a stand-in must ask for the code, and not pass for an edit of it
     for part in parts if model is not None else ():
         if isinstance(part, (Fit, Marginals)):
             _check_likelihood(part)
