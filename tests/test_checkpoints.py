@@ -177,6 +177,7 @@ def test_a_checkpoint_of_version_1_opens_and_resumes(tmp_path, runs):
     np.testing.assert_allclose(resumed.cells[1].outcomes["mle"].estimate[:, 0], exact, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_chunk_with_any_byte_changed_is_read_rightly_or_not_at_all(tmp_path):
     shutil.copy(STORED / "study.json", tmp_path)
     store, file = Checkpoint(tmp_path), tmp_path / "chunk-0-0-10.npz"
