@@ -173,6 +173,14 @@ def test_a_fit_whose_code_has_changed_is_saved_and_waits_for_the_old_code(path, 
     assert_reads_alike(jx.load(path, Lomax()), fit)
 
 
+def test_a_posterior_saved_after_an_edit_accepts_no_model(again, path, monkeypatch):
+    posterior = old("own_posterior", Lomax())
+    monkeypatch.setattr(Lomax, "log_prob", lambda self, row: -row["time"] / self.scale)
+    assert again(posterior).mean == posterior.mean
+    with pytest.raises(jx.ModelError, match="no model can be checked"):
+        jx.load(path, Lomax())
+
+
 def test_a_posterior_and_a_study_check_the_model_too(again, path):
     posterior = old("own_posterior")
     assert again(posterior).credible_interval()["shape"].tolist() == pytest.approx(

@@ -113,7 +113,7 @@ def load(path: str | os.PathLike[str], model: Any = None, *, allow_pickle: bool 
         )
     result = (_unpickled if pickled else _read)(path, Code(supplied))
     upgrade(result, walk, pickled)
-    attach(result, model)
+    attach(result, model, pickled)
     return result
 
 

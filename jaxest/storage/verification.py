@@ -121,7 +121,7 @@ def _refusal(reason: str) -> ModelError:
     )
 
 
-def attach(result: Any, model: Any) -> None:
+def attach(result: Any, model: Any, pickled: bool) -> None:
     """Bind a loaded result to the code now in it. Refuse a `model` that did not make it."""
     parts = list(walk(result))
     if model is not None:
@@ -137,7 +137,7 @@ def attach(result: Any, model: Any) -> None:
             plan.code = None  # a stand-in must ask for the code, and not pass for an edit of it
     for part in parts if model is not None else ():
         if isinstance(part, (Fit, Marginals)):
-            _check_likelihood(part)
+            _check_likelihood(part, pickled)
         elif isinstance(part, Study):
             _check_replicates(part, model)
 
@@ -212,10 +212,15 @@ def _check_settings(passed: Any, stored: Any) -> None:
             raise _refusal(f"its {field.name} is {given}, and was {known}")
 
 
-def _check_likelihood(owner: Fit | Marginals) -> None:
+def _check_likelihood(owner: Fit | Marginals, pickled: bool) -> None:
     if not _own_code(owner.problems):
         return
     probes = vars(owner).get("_probes") or (_peaks(owner) if isinstance(owner, Fit) else [])
+    if not (probes or pickled):
+        raise ModelError(
+            "This result was saved after its code had changed, or without it, so no model can be "
+            "checked against it. Leave out model= to read it."
+        )
     for member, points, *expected in probes:
         problem = owner.problems.member(member).groups[0]
         rtol = _AGREEMENT[min(points.itemsize, 8 if is_double() else 4)]
