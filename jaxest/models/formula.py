@@ -274,7 +274,7 @@ class _Encoder:
 
 
 def _unpacked(encoding: Encoding, learned: Any) -> dict[str, Any]:
-    """The state of the formula's transforms. Release 0.1 kept it in the encoding itself."""
+    """The state of the formula's transforms. Without `learned`, the encoding holds it."""
     if learned is None:
         return dict(encoding.spec.transform_state)
     distinct = np.unique(np.atleast_2d(learned), axis=0)
