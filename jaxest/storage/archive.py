@@ -31,6 +31,9 @@ def save(result: Any, path: str | os.PathLike[str]) -> None:
         result: A fit, a posterior, a study or any other result; or a list or dict of them.
         path: The file, which is replaced if it exists. No suffix is added.
 
+    Returns:
+        None.
+
     Raises:
         TypeError: If `result` is not a result.
     """
