@@ -15,7 +15,7 @@ from jaxest.estimate.starts import begin
 from jaxest.runtime.tracing import namespace
 from jaxest.solvers import krylov
 from jaxest.solvers import thresholds as th
-from jaxest.solvers.certificate import falls, has_collapsed, looseness, probe
+from jaxest.solvers.certificate import falls, has_collapsed, looseness, probes
 from jaxest.solvers.control import choose, per_problem, when, while_loop
 from jaxest.solvers.first_order import descend
 from jaxest.solvers.linalg import cholesky_pair, scatter
@@ -107,7 +107,7 @@ def _attempt(
     objective = Partial(expansion, problem, choose(pilot, th.PILOT_STRIDE, 1) if piloted else None)
     end = maximise(objective, (start + nudge).astype(start.dtype), options)
     peak = among(end.outcome, Outcome.PEAK)
-    better = improves(end, best.value) & ~among(end.outcome, Outcome.EXHAUSTED)
+    better = improves(end, best.value) & (spent + end.iterations < budget)
     best = choose(~later | better, end, best)._replace(iterations=spent + end.iterations)
     # Long steps can land on a plateau that short ones would have passed by. A long
     # smooth approach to a limit leaves no such doubt.
@@ -131,9 +131,8 @@ def confirmed(problem: Problems, end: Iterate, needed: Any = True) -> Iterate:
 
     def judge(outcome: Any, given: tuple[Problems, Iterate]) -> Any:
         problem, end = given
-        move, cost = probe(end.value.astype(end.point.dtype), end.basis, end.sharpest)
-        beside = objectives(problem, namespace().stack([end.point - move, end.point + move]))
-        return choose(falls(end.value, beside, cost), outcome, Outcome.LEVEL)
+        beside = objectives(problem, probes(end.point, end.basis, end.sharpest))
+        return choose(falls(end.value.astype(beside.dtype), beside), outcome, Outcome.LEVEL)
 
     collapsed = has_collapsed(end.basis, end.sharpest, float(np.finfo(end.point.dtype).eps))
     doubtful = needed & among(end.outcome, Outcome.PEAK) & collapsed

@@ -74,7 +74,7 @@ def _advance(walk: _Walk, problem: Problems, settings: Settings) -> _Walk:
     xp, best, free = namespace(), walk.best, walk.stride == 0
     start = (best.point + walk.stride * walk.tangent).astype(best.point.dtype)
     steps = xp.minimum(settings.max_iter - walk.iterations, th.VALLEY_STEPS)
-    options = Options(problem.layout.logarithmic, steps, settings.tol, wary=True)
+    options = Options(problem.layout.logarithmic, steps, settings.tol)
     weights = xp.where(walk.axis & ~free, 1 / abs(walk.stride * walk.tangent), 0)
     end = maximise(Partial(_held, problem, start, weights), start, options)
     end = end._replace(
@@ -105,10 +105,12 @@ def _after_stride(walk: _Walk, end: Iterate, problem: Problems) -> _Walk:
     solved, gain = among(end.outcome, Outcome.PEAK, Outcome.LEVEL), end.value - best.value
     kept = solved & (gain > choose(walk.turned, 0.0, -th.VALLEY_NOISE))
     factor = first_of([(kept, th.GROWTH), (solved, -1 / th.SHRINKAGE)], th.BACKTRACK)
+    # Where the profile steepens the valley is opening out, and a stride could leap to another.
+    opening = kept & (gain > th.OPENING * abs(walk.gain) + th.VALLEY_NOISE)
     stopped = abs(factor * walk.stride) < th.BACKTRACK
     new = choose(kept, walk._replace(best=end, before=best.point, gain=gain), walk)._replace(
         tangent=choose(solved, (end.point - best.point) / walk.stride, walk.tangent),
-        stride=choose(stopped, 0.0, factor * walk.stride),
+        stride=choose(stopped | opening, 0.0, factor * walk.stride),
         turned=walk.turned | solved & ~kept,
     )
 
@@ -118,5 +120,5 @@ def _after_stride(walk: _Walk, end: Iterate, problem: Problems) -> _Walk:
     runs = xp.where(walk.axis, abs(whole / new.tangent), 0).sum(0)
     far = (runs > th.VALLEY_LENGTH) | (in_logs(whole) > 1)
     faint = new.gain < th.FUNNEL_GAIN * in_logs(new.best.point - new.before) + th.VALLEY_NOISE
-    at_limit = ~new.turned & far & (kept & (gain < th.GAIN) | stopped & faint)
+    at_limit = ~new.turned & far & (kept & (gain < th.VALLEY_NOISE / th.CLEAR) | stopped & faint)
     return new._replace(at_limit=at_limit, done=at_limit)

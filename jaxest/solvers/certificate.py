@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxest.runtime.tracing import namespace
 from jaxest.solvers import thresholds as th
+from jaxest.solvers.control import per_problem
 from jaxest.solvers.linalg import matvec, norm, vecmat
 
 
@@ -38,14 +39,17 @@ def has_collapsed(basis: Any, sharpest: Any, eps: float) -> Any:
     return (variances(basis) * sharpest**2).max(0) > eps ** (2 * th.COLLAPSE)
 
 
-def probe(value: Any, basis: Any, sharpest: Any) -> tuple[Any, Any]:
-    """A short move that most changes the coordinate that has collapsed most, and its least cost."""
-    xp, lost = namespace(), variances(basis) * sharpest**2
+def probes(point: Any, basis: Any, sharpest: Any) -> Any:
+    """Points on both sides of a peak, along the axis of the coordinate that has collapsed most."""
+    lost = variances(basis) * sharpest**2
     direction = vecmat((lost == lost.max(0)) * sharpest, basis)
-    length = xp.maximum(th.PROBE, xp.sqrt(th.CLEAR * rounding_of(value) / th.PROBE_FALL))
-    return length * matvec(basis, direction / norm(direction)), th.PROBE_FALL * length**2 / 2
+    lengths = per_problem(np.outer([-1, 1], th.PROBES).reshape(-1, 1), point)
+    return point + lengths * matvec(basis, direction / norm(direction))
 
 
-def falls(value: Any, beside: Any, cost: Any) -> Any:
-    """Whether the values `beside` a peak are finite, and lower than it by `cost`."""
-    return ((beside < value - cost) & (beside > -np.inf)).all(0)
+def falls(value: Any, beside: Any) -> Any:
+    """Whether the values at a pair of the `probes` are finite, and as low as a peak implies."""
+    drop = (value - beside).reshape(2, len(th.PROBES), *beside.shape[1:])
+    least = per_problem(th.PROBE_FALL * np.square(th.PROBES) / 2, beside)
+    seen = (drop > least + th.CLEAR * rounding_of(value)) & (drop < np.inf)
+    return seen.all(0).any(0)
