@@ -62,11 +62,11 @@ def test_progress_and_interruption(capsys, monkeypatch, request):
     assert "/70" in capsys.readouterr().err
     take, calls = lanes._take, []
 
-    def interrupting(x, rows):
+    def interrupting(x, rows, room):
         calls.append(rows[0])
         if len(calls) == 12:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        return take(x, rows)
+        return take(x, rows, room)
 
     monkeypatch.setattr(lanes, "_MAX_CHUNK", 1)
     monkeypatch.setattr(lanes, "_take", interrupting)

@@ -210,7 +210,7 @@ def test_a_repeat_fit_compiles_nothing(caplog):
     jx.mle(Lifetime(shape=1, scale=1), lifetimes(200)).summary()
     with jax.log_compiles():
         jx.mle(Lifetime(shape=2, scale=3), lifetimes(190, seed=1)).summary()
-    assert not caplog.records
+    assert not [record for record in caplog.records if "compil" in record.message.lower()]
 
 
 def test_a_hessian_too_large_for_memory_is_refused():

@@ -90,4 +90,4 @@ def test_certified_values_from_both_starts():
             missed.append(name)
             if fit.status == jx.Status.MAXIMUM:
                 assert jx.check(fit.model, data).is_maximum, name
-    assert len(missed) <= 2, missed
+    assert len(missed) <= 1, missed

@@ -59,10 +59,11 @@ def test_a_slope_that_rounds_to_zero_is_no_peak(count):
     np.testing.assert_array_equal(fits.status, jx.Status.NO_FINITE_MAXIMUM)
 
 
-def test_separation_in_float32_is_named_or_left_unjudged():
-    with jax.enable_x64(False), np.errstate(over="ignore"):
+def test_separation_in_float32_is_named():
+    with jax.enable_x64(False):
         fits = quietly(jx.mle, Logistic(beta=np.zeros(3)), with_a_pure_group(400), batched=True)
-    assert set(fits.status_counts()) - {"NOT_CONVERGED"} == {"NO_FINITE_MAXIMUM"}
+    assert set(fits.status_counts()) <= {"NO_FINITE_MAXIMUM", "NOT_CONVERGED"}
+    assert np.mean(fits.status == jx.Status.NO_FINITE_MAXIMUM) > 0.95
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -82,7 +82,7 @@ def on_host(
         if total == 1 and type(batch) is Batch:
             found = procedure(Hosted(None, batch.member(members[0])), take(each, 0), shared)
             return jax.tree.map(lambda x: np.asarray(x)[None], found)
-        with progress_bar(len(members), procedure.__name__, progress) as bar:
+        with progress_bar(len(members), procedure.__name__, bool(progress)) as bar:
             found = procedure(Hosted(members, batch), _problems_last(each), shared)
             bar.update(len(members))
     return jax.tree.map(np.array, _problems_first(found, len(members)))

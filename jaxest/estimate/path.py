@@ -33,8 +33,7 @@ from jaxest.solvers.linalg import inner, matmul, vecmat
 from jaxest.solvers.newton import maximise
 from jaxest.solvers.newton_state import Iterate, Options, Outcome
 
-_FREE, _RETURN, _FADING = range(3)
-_FIRMER, _HOLD, _LEFT, _RIGHT, _END = range(last := _FADING + len(th.FADING_STRENGTHS), last + 5)
+_FREE, _RETURN, _FADING, _FIRMER, _HOLD, _LEFT, _RIGHT, _END = 0, 1, 2, 6, 7, 8, 9, 10
 _STRENGTHS = np.array(
     [0, th.RETURN_STRENGTH, *th.FADING_STRENGTHS, th.FIRMER_STRENGTH, th.HOLD_STRENGTH, 0, 0]
 )
@@ -167,11 +166,13 @@ def _run(path: _Path, given: _Given) -> _Stage:
     noise = noise_at(problem, point)
     drowned = noise * looseness(end.basis, per_problem(logarithmic, point)) > th.DROWNED
     drowned &= among(end.outcome, Outcome.PEAK) & (path.stage == _FREE)
+    failed = (path.stage == _RETURN) & ~among(end.outcome, Outcome.PEAK)
+    spike = failed & walls.touch(problem, path.edges, point)
     end = end._replace(
         point=point,
         value=end.value + cost,
         sharpness=xp.sqrt(abs(end.sharpness**2 - bend)),
-        outcome=choose(drowned, Outcome.LEVEL, end.outcome),
+        outcome=first_of([(spike, Outcome.RUNAWAY), (drowned, Outcome.LEVEL)], end.outcome),
     )
     return _Stage(end, strength, noise)
 

@@ -92,6 +92,7 @@ class Run:
         start = self.numbers() if start is None else start
         return refined(self, lambda: self._solve(start, like, relabelled))
 
+    @np.errstate(over="ignore")  # some thresholds overflow float32
     def _solve(self, start: Any, like: Any, relabelled: bool) -> Solution:
         if self.light:
             start = self.map(climb_lightly, start, self.settings)

@@ -40,21 +40,22 @@ class Table(NamedTuple):
     enclosed: Any = np.False_  # by lower ground, so that it heads for no limit, however it moves
 
 
-def _persistent(positions: list[Any], scale: Any, stops: Stops, margin: Any) -> Any:
+def _persistent(positions: list[Any], scale: Any, stops: Stops, logarithmic: np.ndarray) -> Any:
     """A convergent coordinate's moves are in proportion to the penalty, and shrink with it.
 
     Short moves in inverse proportion to a faint one show only a tilt, and not where it leads.
     """
     earlier, later = abs(positions[1] - positions[0]), abs(positions[2] - positions[1])
     tilted = (later > th.TILTED * earlier) & (later < scale) & (stops[2].strength < th.FAINT)
+    margin = np.where(logarithmic, th.LOG_MOVE_MARGIN, th.MOVE_MARGIN)
     long = later > namespace().maximum(th.LEAST_MOVE, margin * stops[1].strength) * scale
     return (later >= th.PERSISTENT * earlier) & long & ~tilted
 
 
 def travelling(layout: Layout, stops: Stops, scale: Any) -> Any:
     """The free coordinates that keep moving as the penalty fades."""
-    margin = np.where(layout.logarithmic, th.LOG_MOVE_MARGIN, th.MOVE_MARGIN)
-    return _persistent([stop.free for stop in stops], scale, stops, per_problem(margin, scale))
+    logarithmic = per_problem(layout.logarithmic, scale)
+    return _persistent([stop.free for stop in stops], scale, stops, logarithmic)
 
 
 def _by_parameter(layout: Layout, flags: Any, owners: np.ndarray) -> Any:
@@ -80,7 +81,7 @@ def classify(layout: Layout, table: Table) -> tuple[Any, Any]:
     reach = xp.sqrt(last.variance * last.strength) * link_slope(last.values, lower, upper)
     at_limit = ~xp.isfinite(linked[2])  # rounding has closed the gap
     drifting = (surging | bounded) & (running | limited) & free
-    drifting &= _persistent(linked, reach, stops, th.LOG_MOVE_MARGIN) | at_limit
+    drifting &= _persistent(linked, reach, stops, bounded) | at_limit
     up = xp.where(at_limit, linked[2] > 0, linked[2] > linked[1])
     # A matrix can turn singular, or two ordered values meet, with no element at a limit.
     unexplained = limited & ~_by_parameter(layout, drifting, elements)

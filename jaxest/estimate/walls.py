@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxest.core.hooks import log_density
@@ -18,6 +19,7 @@ from jaxest.runtime.tracing import namespace
 from jaxest.solvers import thresholds as th
 from jaxest.solvers.control import choose, when
 from jaxest.solvers.derivatives import Local, expand, slopes_along
+from jaxest.solvers.linalg import identity
 
 _MOST_EDGES = 64
 
@@ -83,6 +85,12 @@ def barrier(problem: Problems, edges: Edges, point: Any, basis: Any) -> Local:
     zeros = namespace().zeros_like(point)
     nothing = Local(zeros[0], zeros, zeros[:, None] * zeros)
     return _if_any(problem, edges, _barrier, (point, basis), nothing)
+
+
+def touch(problem: Problems, edges: Edges, point: Any) -> Any:
+    """Whether a point is within a few floats of an edge."""
+    spacings = identity(point) * (th.TOUCHING * np.finfo(point.dtype).eps * abs(point))
+    return abs(barrier(problem, edges, point, spacings).gradient).sum(0) > 1
 
 
 def _barrier(problem: Problem, each: tuple[Edges, tuple[Array, Array]], _: None) -> Local:

@@ -119,10 +119,11 @@ def power(x: Array, y: Array) -> Array:
     lost = (short * head - rounded) + ((y - short) * head + y * _log_less(jnp.abs(x), head))
     rough = jnp.exp(rounded)
     size = rough * jnp.where(jnp.abs(lost) < 1, 1 + lost, 1)
-    # Close to one the error is smaller, and 1 - x ** y must keep its sign.
+    # Close to one the error is smaller, and 1 - x ** y must keep its sign. Close to underflow
+    # both sides of the comparison flush to zero.
     nearest = _shortened(size, _EXACT_BITS)
     error = _POWER_ERROR * jnp.minimum(jnp.abs(rounded), 1)
-    return _signed(jnp.where(jnp.abs(nearest - size) < error * size, nearest, size), x, y)
+    return _signed(jnp.where(jnp.abs(nearest - size) <= error * size, nearest, size), x, y)
 
 
 def _shifted(x: Array) -> Array:

@@ -43,7 +43,10 @@ def initial(start: Any) -> State:
     zero, zeros, eye = iterate.value, iterate.sharpness, iterate.basis
     site = Site(start, Local(zero, zeros, eye), eye, eye, zeros, zeros, zero)
     no, stalled = zero > 0, iterate.outcome + int(Outcome.STALLED)
-    return State(iterate, site, start, zero, no, zeros + 1, zero, no, stalled, zero - np.inf, zero)
+    return State(
+        iterate, site, start, zero, no, zeros + 1, zero, no, iterate.streak, stalled, zero - np.inf,
+        zero,
+    )  # fmt: skip
 
 
 def step(old: State, local: Local, options: Options) -> State:
@@ -64,6 +67,8 @@ def step(old: State, local: Local, options: Options) -> State:
     surplus = th.FUNNEL_MEMORY * old.surplus + rise - th.FUNNEL_GAIN * travel
     loosest = looseness(proposal.basis, options.logarithmic)
     loose = (loosest > th.LOOSE) & (proposal.step.gain < 1 / th.LOOSE)
+    idle = proposal.step.pure & (proposal.decrement >= before.decrement)
+    idle &= proposal.step.gain <= site.least_gain
     iterate = Iterate(
         site.point,
         site.local.value,
@@ -80,7 +85,7 @@ def step(old: State, local: Local, options: Options) -> State:
     )
     new = State(
         iterate, site, proposal.point, proposal.gain, proposal.step.pure, proposal.scale,
-        proposal.radius, trial.accepted & trial.steady, obstacle,
+        proposal.radius, trial.accepted & trial.steady, old.idle + idle, obstacle,
         choose(loose, site.local.value + th.LOOSE_HEIGHT, old.ceiling), surplus,
     )  # fmt: skip
 
@@ -117,7 +122,10 @@ def _region(old: State, site: Site, trial: Trial, options: Options) -> tuple[Any
     xp, pace, first = namespace(), options.pace, old.iterate.iterations < 0
     size = xp.sqrt(1 + abs(site.local.value))
     scale = xp.maximum(site.sharpness, abs(site.gradient) / size)
-    remembered = first_of([(first, 0.0), (trial.accepted, old.scale / pace.fading)], old.scale)
+    remembered = first_of(
+        [(first, 0.0), (trial.accepted & (old.gain < th.DISTANT), old.scale / pace.fading)],
+        old.scale,
+    )
     scale = xp.maximum(xp.maximum(scale, remembered), th.LEAST_LOG_SCALE * options.logarithmic)
     scale = xp.where(scale > 0, scale, 1 / xp.maximum(abs(site.point), 1))
 

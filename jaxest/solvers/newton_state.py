@@ -125,6 +125,7 @@ class State(NamedTuple):
     scale: Any
     radius: Any
     was_steady: Any
+    idle: Any  # how many Newton steps too short to see were no shorter than the last
     obstacle: Any  # the outcome that the last refused step suggests
     ceiling: Any  # a little above the last value at which a logarithm was loose
     surplus: Any  # the recent gains, less what is negligible for the distance in the logarithms

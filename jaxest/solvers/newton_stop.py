@@ -29,7 +29,7 @@ def outcome_of(
 
     tiny = xp.maximum(proposal.decrement, old.iterate.decrement) <= xp.maximum(tol, resolution)
     cramped = (proposal.step.gain <= site.least_gain) | (new.trial == site.point).all(0)
-    spent = choose(new.pure, old.pure & ~trial.steady & tiny, cramped)
+    spent = choose(new.pure, old.pure & ~trial.steady & tiny | (new.idle > th.IDLE_STEPS), cramped)
     slope = norm(site.gradient / new.scale)
     stuck = spent & ~new.pure & (slope > th.STEEP * tol) & (new.radius < th.QUIET)
     surprised = (trial.ratio < th.SURPRISE[0]) | (trial.ratio > th.SURPRISE[1])

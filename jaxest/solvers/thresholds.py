@@ -26,6 +26,7 @@ POOR, GOOD = 0.25, 0.75  # below the first the region shrinks, and above the sec
 EXACT = 0.05  # within this of the expected gain, it grows at the pace's own rate
 SHRINKAGE, GROWTH = 3.0, 2.0
 WIDEST = 10.0  # times the root of the objective, which no useful step much exceeds
+DISTANT = 1e3  # while steps gain more, curvature says little of the top, and scales do not fade
 LEAST_LOG_SCALE = 0.1  # so that a logarithm on a plateau still has a finite reach
 FEW_LOGARITHMS = 4  # more than these share a longer reach, as the step is measured in all at once
 WARY_LOG_STEP = 1.2  # towards a limit, short enough to meet rounding noise before it dominates
@@ -39,6 +40,7 @@ WORTH_BENDING = 1.1  # the gain that justifies a turn along the direction of lea
 LEAST_SHIFT = 1e-4  # of its upper bound, so that bisection leaves zero
 
 # Stopping short of a maximum
+IDLE_STEPS = 8  # more steps that do not shrink are following the rounding of the gradient
 STEEP = 1e3  # tolerances of slope, at which a region that has closed means an obstacle
 SURPRISE = (0.25, 2.25)  # towards a limit, a step gains between these shares of what was expected
 LOOSE_HEIGHT = 4 / LOOSE  # within this of a loose point, the iterate is still on its plateau
@@ -75,7 +77,7 @@ ARRIVED = 0.01  # an estimate whose last move was shorter no longer depends on t
 # Continuation: the strengths of the penalty
 RETURN_STRENGTH = 3e-2  # firm enough to draw a point back from any plateau
 FADING_STRENGTHS = (1e-2, 1e-4, 1e-6, 1e-8)
-FIRMER_STRENGTH = 1e-3  # for a third stop, where noise drowns 1e-6
+FIRMER_STRENGTH = 1e-3  # for a third stop, where noise drowns it
 HOLD_STRENGTH, HOLD_SLACK = 1e-2, 1e4  # holds what travels, and leaves the rest this much freer
 STAGE_STEPS, BRACKET_STEPS = 400, 100
 STAGE_TOLERANCE = 1e-5  # times the root of the strength, so errors stay below the path's moves
@@ -84,6 +86,7 @@ LEAST_DISTANCE = 1e-3  # the return's scale for a coordinate that is at zero alr
 PLATEAU = 1e-2  # a root of curvature, or a change, that is no response from a logarithm
 PLATEAU_STEP, PLATEAU_WIDTH = 2, 100  # in logarithms: the search for a plateau's edge
 RETREAT = 1024  # how many of the last steps to draw back from an edge of the support
+TOUCHING = 1e3  # spacings of floats; only an infinite density comes so near the first barrier
 CLOSING = 0.3  # the gap to an edge that holds the maximum shrinks by more, from stop to stop
 SLIPPED, PENALTY_COST = 1e-3, 30  # a path that ends lower, beyond its penalty, found another peak
 SUPREMUM_MARGIN = 0.1  # of the gain left beyond the last stop, which a noisy end may not exceed
