@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.optimize import minimize_scalar
+import scipy
 from scipy.special import expit
 
 from jaxest.bayes.answer import Atoms
@@ -106,5 +106,7 @@ def _least(risk: Callable[[float], float], candidates: np.ndarray) -> float:
         )
     around = points[[best - 1, best + 1]] - points[best]
     options = {"xatol": 1e-7 * np.ptp(around)}
-    step = minimize_scalar(lambda d: risk(points[best] + d), bounds=around, options=options)
+    step = scipy.optimize.minimize_scalar(
+        lambda d: risk(points[best] + d), bounds=around, options=options
+    )
     return points[best] + (step.x if step.fun <= risks[best] else 0)

@@ -7,7 +7,8 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special, stats
+import scipy  # its stats load slowly, and on first use
+from scipy import special
 
 from jaxest.bayes.priors import InverseWishart, NormalInverseGamma, NormalInverseWishart, OnVariance
 from jaxest.models.families import Beta, Dirichlet, Gamma, InverseGamma, MultivariateNormal, Normal
@@ -25,7 +26,7 @@ class _Student(NamedTuple):
         return self.scale * np.sqrt(self.df / np.maximum(self.df - 2, 0))
 
     def ppf(self, p: Any) -> Any:
-        return stats.t.ppf(p, self.df, self.loc, self.scale)
+        return scipy.stats.t.ppf(p, self.df, self.loc, self.scale)
 
 
 class _RootOfInverseGamma(NamedTuple):
@@ -43,7 +44,7 @@ class _RootOfInverseGamma(NamedTuple):
         return np.where(self.shape > 1, np.sqrt(variance), np.inf)
 
     def ppf(self, p: Any) -> Any:
-        return np.sqrt(stats.invgamma.ppf(p, self.shape, scale=self.scale))
+        return np.sqrt(scipy.stats.invgamma.ppf(p, self.shape, scale=self.scale))
 
 
 class _Covariance(NamedTuple):
@@ -62,7 +63,7 @@ class _Covariance(NamedTuple):
         return np.where(spare > 3, np.sqrt(variance / (spare * (spare - 3))) / (spare - 1), np.inf)
 
     def ppf(self, p: Any) -> Any:
-        quantile = stats.invgamma.ppf(p, (self.spare + 1) / 2, scale=self.scale / 2)
+        quantile = scipy.stats.invgamma.ppf(p, (self.spare + 1) / 2, scale=self.scale / 2)
         return np.where(np.eye(self.scale.shape[-1]), quantile, np.nan)
 
 
@@ -76,16 +77,18 @@ def marginals(family: Any) -> list[Any] | None:
     return None
 
 
-marginals.register(Beta, lambda f: [stats.beta(f.a, f.b)])
-marginals.register(Gamma, lambda f: [stats.gamma(f.shape, scale=1 / f.rate)])
-marginals.register(Normal, lambda f: [stats.norm(f.loc, f.scale)])
-marginals.register(MultivariateNormal, lambda f: [stats.norm(f.loc, np.sqrt(_diagonal(f.cov)))])
+marginals.register(Beta, lambda f: [scipy.stats.beta(f.a, f.b)])
+marginals.register(Gamma, lambda f: [scipy.stats.gamma(f.shape, scale=1 / f.rate)])
+marginals.register(Normal, lambda f: [scipy.stats.norm(f.loc, f.scale)])
+marginals.register(
+    MultivariateNormal, lambda f: [scipy.stats.norm(f.loc, np.sqrt(_diagonal(f.cov)))]
+)
 
 
 @marginals.register
 def _dirichlet(family: Dirichlet) -> list[Any]:
     own = family.concentration
-    return [stats.beta(own, own.sum(-1, keepdims=True) - own)]
+    return [scipy.stats.beta(own, own.sum(-1, keepdims=True) - own)]
 
 
 @marginals.register

@@ -1,18 +1,21 @@
 """Starts for the search of a posterior, and Newton's method from each of them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from jaxest.bayes.target import log_rest, unbox
 from jaxest.core.model import Model
 from jaxest.core.problem import Problem
+from jaxest.estimate.driver import Problems, drive
 from jaxest.estimate.solution import Settings, Solution
 from jaxest.estimate.starts import begin, seek
 from jaxest.runtime.batch import Batch
+from jaxest.solvers.control import per_problem
 from jaxest.solvers.derivatives import Local, expand
 from jaxest.solvers.newton import maximise
 from jaxest.solvers.newton_state import Options, Outcome
@@ -43,36 +46,37 @@ def _starts(problem: Problem, number: Array, settings: Settings) -> tuple[Soluti
     return solution, jnp.where(jnp.isfinite(central), central, solution.free)
 
 
-def _local(problem: Problem, point: Array, basis: Array, box: Array) -> Local:
+def _local(problem: Problem, each: tuple[Array, Array, Array], _: None = None) -> Local:
+    box, point, basis = each
     local = problem.expand(point, basis, lambda u: problem.params(unbox(u, box)[0]))
     rest = expand(lambda u: log_rest(problem, u, box)[1], point, basis, problem.form.mode)
     return jax.tree.map(jnp.add, local, rest)
 
 
-def _climb(problem: Problem, each: tuple[Array, Array], steps: Array) -> tuple[Array, ...]:
+def _climb(problem: Problems, each: tuple[Any, Any], steps: Any) -> tuple[Any, ...]:
     start, box = each
-    logarithmic = problem.layout.logarithmic | jnp.isfinite(box).any(-1)
-    tolerance = jnp.maximum(_TOLERANCE, 1e4 * jnp.finfo(start.dtype).eps)
-    local = lambda point, basis: _local(problem, point, basis, box)
-    ascent = maximise(local, start, Options(logarithmic, steps, tolerance))
-    return ascent.point, ascent.value, ascent.basis, ascent.outcome
+    logarithmic = per_problem(problem.layout.logarithmic, start) | (abs(box) < np.inf).any(1)
+    tolerance = max(_TOLERANCE, 1e4 * float(np.finfo(start.dtype).eps))
+    local = Partial(lambda problem, *each: problem.run(_local, each), problem, box)
+    end = maximise(local, start, Options(logarithmic, steps, tolerance))
+    return end.point, end.value, end.basis, end.outcome
 
 
-def curvature(problem: Problem, each: tuple[Array, Array, Array], _: None) -> Array:
-    """The curvature at a point along the columns of a basis, in a box."""
-    return _local(problem, *each).curvature
+def curvature(problems: Batch[Problem], members: np.ndarray, *each: np.ndarray) -> np.ndarray:
+    """For a box, a point and a basis, the curvature there along the columns of the basis."""
+    with problems.compiling_for(len(members)):
+        return problems.map(_local, members, each, repeated=True).curvature
 
 
 def climb(
     problems: Batch[Problem], members: np.ndarray, starts: np.ndarray, box: np.ndarray, steps: int
 ) -> Summit:
     """Climb from `starts`, of shape (members, any, coordinates)."""
-    if starts.shape[:2] == (1, 1):  # a lone item would compile again
-        return Summit(*(x[:, :1] for x in climb(problems, members, starts[:, [0, 0]], box, steps)))
     count, tries, size = starts.shape
     # Like starts take like numbers of steps, so they share lanes.
-    each = (starts.swapaxes(0, 1).reshape(-1, size), np.tile(box, (tries, 1, 1)))
-    found = problems.map(_climb, np.tile(members, tries), each, np.int64(steps))
+    starts = starts.swapaxes(0, 1).reshape(-1, size).astype(jax.dtypes.canonicalize_dtype(float))
+    each = starts, np.tile(box, (tries, 1, 1))
+    found = drive(_climb, problems, np.tile(members, tries), each, np.int64(steps))
     by_dataset = lambda x: x.reshape(tries, count, *x.shape[1:]).swapaxes(0, 1)
     point, height, basis, outcome = map(by_dataset, found)
     return Summit(point, np.where(height < np.inf, height, -np.inf), basis, outcome)
@@ -86,7 +90,8 @@ def first_climbs(
     tries, size = min(form.restarts, 8), form.layout.free_size
     settings = Settings(key=key, restarts=tries > 1)
     numbers = np.tile(np.arange(tries), len(members))
-    begun, central = problems.map(_starts, np.repeat(members, tries), numbers, settings)
+    with problems.compiling_for(len(numbers)):
+        begun, central = problems.map(_starts, np.repeat(members, tries), numbers, settings)
     starts = np.hstack([begun.free.reshape(-1, tries, size), central[::tries, None]])
     begun = jax.tree.map(lambda x: x[::tries], begun)
     box = np.broadcast_to([-np.inf, np.inf], (len(members), size, 2))

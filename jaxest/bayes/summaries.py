@@ -16,7 +16,6 @@ from jaxest.bayes.target import apply, traced_function
 from jaxest.core.errors import check_level
 from jaxest.core.hooks import unchanged
 from jaxest.core.problem import Problem
-from jaxest.estimate.climb import climb
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.pipeline import Run
 from jaxest.estimate.solution import Settings, Solution, Status
@@ -68,7 +67,7 @@ def kind_of(loss: Any, q: float | None) -> tuple[str, float | None]:
 def _restart(problem: Problem, values: Any, settings: Settings) -> Solution:
     solution = begin(problem, jnp.zeros((), int), settings)
     free = problem.layout.evaluable(values)
-    return climb(problem, solution._replace(origin=free, free=free), settings)
+    return solution._replace(origin=free, free=free)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

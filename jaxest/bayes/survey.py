@@ -202,7 +202,7 @@ def _ridge(
     problems: Batch[Problem], members: np.ndarray, top: Summit, basis: np.ndarray, box: np.ndarray
 ) -> np.ndarray:
     """The axes that take part in a direction along which the density stays level."""
-    bend = problems.map(curvature, members, (top.point, basis, box))
+    bend = curvature(problems, members, box, top.point, basis)
     flat = np.linalg.eigh(np.nan_to_num(bend))[1][..., 0]
     steps = 1e5 * _SIDES[:, None] * (basis @ flat[..., None]).mT
     height = evaluate(problems, members, top.point[:, None] + steps, box).height
@@ -227,7 +227,7 @@ def _necks(problems: Batch[Problem], members: np.ndarray, found: Summit, start: 
     )
 
     def mass(point: np.ndarray) -> np.ndarray:
-        bend = problems.map(curvature, members[rows], (point, eye, box)).diagonal(0, 1, 2)
+        bend = curvature(problems, members[rows], box, point, eye).diagonal(0, 1, 2)
         bend = np.where(logarithmic, np.maximum(bend, 1), np.abs(bend))
         height = evaluate(problems, members[rows], point[:, None], box).height[:, 0]
         return height - np.sum(np.where(along, 0, np.log(bend)), 1) / 2

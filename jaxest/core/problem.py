@@ -18,6 +18,7 @@ from jaxest.numerics.hazards import indexes_fit, with_finite_derivatives
 from jaxest.numerics.vector_math import vectorised
 from jaxest.runtime.code import HoldsCode, check_code
 from jaxest.runtime.fingerprint import Fingerprint
+from jaxest.runtime.kernels import is_quick
 from jaxest.runtime.lanes import Load
 from jaxest.solvers.derivatives import Local, Mode, differentiate, expand, projected, value_and_grad
 
@@ -167,7 +168,9 @@ class Problem(HoldsCode):
 
         if self.careful:
             return with_finite_derivatives(plain)(params, columns)
-        return vectorised(lambda columns, params: plain(params, columns))(columns, params)
+        return vectorised(lambda columns, params: plain(params, columns), not is_quick())(
+            columns, params
+        )
 
     def terms(self, params: Params) -> Array:
         """The unweighted log density of each stored row, or the model's own terms."""

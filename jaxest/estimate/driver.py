@@ -14,16 +14,16 @@ import numpy as np
 
 from jaxest.core.layout import Layout
 from jaxest.core.problem import Problem
-from jaxest.runtime.batch import Batch, take
-from jaxest.runtime.kernels import Kernel, call, compiling_quickly
+from jaxest.runtime.batch import Batch, put, take
+from jaxest.runtime.kernels import Kernel, call
 from jaxest.runtime.lanes import is_accelerator, local_devices, progress_bar
 from jaxest.runtime.tracing import tracing
 from jaxest.solvers.control import for_each
 
-# Beyond these, compiling the whole procedure repays its few seconds.
+# Beyond these, the whole procedure is compiled: that takes seconds, and then runs twice as fast.
 _FEW_PROBLEMS, _MOST_PROBLEMS = 64, 2048
-_MOST_WORK = 1 << 22  # numbers in a pass over more than a few problems
-_QUICK_WORK = 1 << 16  # below this, optimising a kernel takes longer than all its runs
+_MOST_WORK = 1 << 19  # numbers in a pass over more than a few datasets
+_MOST_REFIT_WORK = 1 << 22  # or over refits of one, which are seldom asked for twice
 
 
 @jax.tree_util.register_dataclass
@@ -58,34 +58,44 @@ Problems = Problem | Hosted
 Procedure = Callable[[Any, Any, Any], Any]
 
 
-def suits_host(batch: Batch[Problem], count: int) -> bool:
-    """Whether so many members are best driven from the host. Only rounding depends on it."""
+def _suits_host(batch: Batch[Problem], count: int) -> bool:
     problem = batch.groups[0]
     if tracing() or problem.shards > 1 or is_accelerator(local_devices()[0]):
         return False
-    small = count <= _MOST_PROBLEMS and count * problem.load().work <= _MOST_WORK
-    return small or count <= _FEW_PROBLEMS
+    most = _MOST_REFIT_WORK if batch.is_one else _MOST_WORK
+    return count <= _FEW_PROBLEMS or (
+        count <= _MOST_PROBLEMS and count * problem.load().work <= most
+    )
 
 
-@np.errstate(all="ignore")
-def on_host(
+def drive(
     procedure: Procedure,
     batch: Batch[Problem],
-    total: int,
     members: np.ndarray,
     each: Any,
     shared: Any,
+    needed: Any = None,
     progress: bool | None = False,
 ) -> Any:
-    """What `batch.map` would give. `members` are some of the `total` that the caller fits."""
-    with compiling_quickly(total * batch.groups[0].load().work < _QUICK_WORK):
-        if total == 1 and type(batch) is Batch:
+    """As `batch.map`, or with `needed` as `batch.update`. Only rounding depends on the driver."""
+    if not _suits_host(batch, len(members)):
+        if needed is None:
+            return batch.map(procedure, members, each, shared, progress)
+        return batch.update(needed, procedure, members, each, shared, progress)
+    items = np.arange(len(members)) if needed is None else np.flatnonzero(needed)
+    if not len(items):
+        return each
+    with batch.compiling_for(len(members)), np.errstate(all="ignore"):
+        if len(members) == 1 and type(batch) is Batch:
             found = procedure(Hosted(None, batch.member(members[0])), take(each, 0), shared)
             return jax.tree.map(lambda x: np.asarray(x)[None], found)
-        with progress_bar(len(members), procedure.__name__, bool(progress)) as bar:
-            found = procedure(Hosted(members, batch), _problems_last(each), shared)
-            bar.update(len(members))
-    return jax.tree.map(np.array, _problems_first(found, len(members)))
+        with progress_bar(len(items), procedure.__name__, bool(progress)) as bar:
+            found = procedure(
+                Hosted(members[items], batch), _problems_last(take(each, items)), shared
+            )
+            bar.update(len(items))
+    found = jax.tree.map(np.array, _problems_first(found, len(items)))
+    return found if needed is None else put(each, items, found)
 
 
 def _problems_last(tree: Any) -> Any:

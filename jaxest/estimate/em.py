@@ -26,7 +26,7 @@ from jaxest.runtime.tracing import namespace, tracing
 from jaxest.solvers.fixed_point import iterate
 
 _CHEAP_NEWTON = 30  # up to this many parameters, a Newton step costs only a few EM steps
-_ACCELERATED_STEPS = 1000
+_USUAL_STEPS, _ACCELERATED_STEPS = 32, 1000
 _ROUGH_GAIN = 3e-2
 _RACE_MARGIN = 10.0  # a restart that has slowed this far below another is not taken further
 _STILL_CLIMBING = 1e-7
@@ -146,7 +146,8 @@ def solve_by_em(run: Run, accelerate: bool = True, trace: bool = False) -> tuple
     if by_map and accelerate and run.restarts > 1:
         stop, serious = _race(run, plan)
     else:
-        stop = run.map(expect_and_maximise, run.numbers(), plan)
+        passes = _USUAL_STEPS if accelerate else settings.max_iter
+        stop = run.map(expect_and_maximise, run.numbers(), plan, passes)
         serious = np.ones(len(run.members), bool)
     stopped, textbook = stop.solution, exact and not accelerate
 

@@ -15,6 +15,7 @@ from jaxest.core.layout import Params
 from jaxest.core.problem import Problem, weighted_sum
 from jaxest.estimate.solution import default_tolerance
 from jaxest.numerics.vector_math import vectorised
+from jaxest.runtime.kernels import is_quick
 from jaxest.solvers.derivatives import Local, expand
 from jaxest.solvers.newton import maximise
 from jaxest.solvers.newton_state import Options, Outcome
@@ -83,7 +84,9 @@ def expectation(problem: Problem, params: Params) -> tuple[Array, Any]:
             lead = columns[0].shape[:1]
             weights = jnp.ones(lead) if weights is None else weights
             return model.block_stats(form.assemble(columns, lead), weights)
-        of_row = vectorised(lambda r, p: problem.model(p).expected_stats(form.assemble(r)))
+        of_row = vectorised(
+            lambda r, p: problem.model(p).expected_stats(form.assemble(r)), not is_quick()
+        )
         stats = jax.vmap(of_row, (0, None))(columns, params)
         summed = jax.tree.map(lambda x: weighted_sum(x, weights), stats)
         return problem.block_loglik(params, columns, weights), summed

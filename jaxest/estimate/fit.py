@@ -118,10 +118,12 @@ class Fit(Result):
             What `kernel` does, after a batch's axis.
         """
         each = self.solution if each is None else each
-        if self.batched:
-            return self.problems.map(kernel, np.arange(len(self)), each, shared, None)
-        stacked = jax.tree.map(lambda x: namespace().asarray(x)[None], each)
-        return take(self.problems.map(kernel, np.arange(1), stacked, shared), 0)
+        members = np.arange(len(self) if self.batched else 1)
+        with self.problems.compiling_for(len(members)):
+            if self.batched:
+                return self.problems.map(kernel, members, each, shared, None)
+            stacked = jax.tree.map(lambda x: namespace().asarray(x)[None], each)
+            return take(self.problems.map(kernel, members, stacked, shared), 0)
 
     def require_unchanged(self) -> None:
         """Refuse to go on if the code of the model or the prior is not what made this fit.

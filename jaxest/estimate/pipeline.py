@@ -1,7 +1,6 @@
 """The stages of a fit, written once for the eager and the traced driver."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ from jax import lax
 
 from jaxest.core.problem import Problem
 from jaxest.estimate.climb import climb, climb_lightly, relabel
-from jaxest.estimate.driver import Procedure, on_host, suits_host
+from jaxest.estimate.driver import Procedure, drive
 from jaxest.estimate.implicit import attach
 from jaxest.estimate.path import diagnose
 from jaxest.estimate.refine import refined
@@ -25,9 +24,11 @@ from jaxest.estimate.solution import (
 )
 from jaxest.estimate.starts import seek
 from jaxest.estimate.valley import follow_valley
-from jaxest.runtime.batch import Batch, put, take
+from jaxest.runtime.batch import Batch, take
 from jaxest.runtime.tracing import namespace, tracing
 from jaxest.solvers import thresholds as th
+
+_PASSES, _SEARCH_PASSES = 16, 256
 
 
 @dataclasses.dataclass
@@ -53,28 +54,21 @@ class Run:
         """Which restart each item is."""
         return np.arange(len(self.members)) % self.restarts
 
-    def map(self, kernel: Any, each: Any, shared: Any) -> Any:
-        return self._problems().map(kernel, self.members, each, shared, self.progress)
+    def map(self, kernel: Any, each: Any, shared: Any, passes: int = _PASSES) -> Any:
+        """Map a kernel that makes about so many passes over its data."""
+        with self.batch.compiling_for(len(self.members), passes):
+            return self._problems().map(kernel, self.members, each, shared, self.progress)
 
     def update(self, needed: Any, kernel: Any, solution: Solution) -> Solution:
-        return self._problems().update(
-            needed, kernel, self.members, solution, self.settings, self.progress
-        )
+        with self.batch.compiling_for(len(self.members), _SEARCH_PASSES):
+            return self._problems().update(
+                needed, kernel, self.members, solution, self.settings, self.progress
+            )
 
     def drive(self, procedure: Procedure, start: Any, needed: Any = None) -> Solution:
         """Run a procedure from `start`: on every item, or on those `needed`."""
-        total = len(self.members)
-        if not suits_host(self.batch, total):
-            if needed is None:
-                return self.map(procedure, start, self.settings)
-            return self.update(needed, procedure, start)
-        run = functools.partial(on_host, procedure, self._problems(), total)
-        if needed is None:
-            return run(self.members, start, self.settings, self.progress)
-        if not len(items := np.flatnonzero(needed)):
-            return start
-        changed = run(self.members[items], take(start, items), self.settings, self.progress)
-        return put(start, items, changed)
+        problems = self._problems()
+        return drive(procedure, problems, self.members, start, self.settings, needed, self.progress)
 
     @property
     def light(self) -> bool:

@@ -206,6 +206,9 @@ def _outer(closed: Any, varying: Sequence[bool]) -> Rule:
     return vector_plan(closed, [not varies for varies in varying], Need.CLOSE)
 
 
-def vectorised(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn(row, *parameters)` with these functions wherever the argument depends on the row."""
-    return rewrite(fn, _outer if jax.default_backend() == "cpu" else quotient_rule)
+def vectorised(fn: Callable[..., Any], wanted: bool = True) -> Callable[..., Any]:
+    """`fn(row, *parameters)` with these functions wherever the argument depends on the row.
+
+    They take longer to compile, so for brief work they are not `wanted`.
+    """
+    return rewrite(fn, _outer if wanted and jax.default_backend() == "cpu" else quotient_rule)

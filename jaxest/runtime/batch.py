@@ -10,11 +10,13 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxest.runtime.kernels import Kernel
+from jaxest.runtime.kernels import Kernel, compiling_quickly
 from jaxest.runtime.lanes import progress_bar, run_items
 from jaxest.runtime.tracing import namespace, tracing
 
 T = TypeVar("T")
+
+_QUICK_WORK = 1 << 20  # numbers in all; below this, optimising a kernel takes longer than its runs
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,6 +44,17 @@ class Batch(Generic[T]):
     def of(member: T) -> "Batch[T]":
         """A batch whose members all equal `member`."""
         return Batch((member,), (tuple(np.ndim(x) for x in jax.tree.leaves(member)),))
+
+    @property
+    def is_one(self) -> bool:
+        """Whether all the members are the same."""
+        pairs = zip(jax.tree.leaves(self.groups[0]), self.ranks[0], strict=True)
+        return self.places is None and all(np.ndim(x) == rank for x, rank in pairs)
+
+    def compiling_for(self, count: int, passes: int = 16) -> contextlib.AbstractContextManager:
+        """A context in which to compile kernels that make so many passes over `count` members."""
+        work = max(group.load().work for group in self.groups)  # type: ignore[attr-defined]
+        return compiling_quickly(not tracing() and passes * count * work < _QUICK_WORK)
 
     def member(self, index: int) -> "Batch[T]":
         """One member, as a batch."""

@@ -45,6 +45,11 @@ def compiling_quickly(wanted: bool) -> Iterator[None]:
         _quickly.reset(token)
 
 
+def is_quick() -> bool:
+    """Whether the kernel being traced will be compiled without optimisation."""
+    return _quickly.get()
+
+
 def checked(kernel: Kernel) -> Kernel:
     """`kernel`, which runs the user's code only if that still has the fingerprints given to it."""
 
@@ -60,17 +65,25 @@ def checked(kernel: Kernel) -> Kernel:
 def compiled(kernel: Kernel, *args: Any) -> Kernel:
     """The kernel, compiled for the leaves of arguments like these. Any thread may run it."""
     leaves, structure = jax.tree.flatten(args)
-    placed = lambda x: x.sharding if isinstance(x, jax.Array) and x.committed else None
-    kinds = tuple((jax.typeof(x), placed(x)) for x in leaves)
+    kinds = tuple(map(_kind, leaves))
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
     return _compile(kernel, structure, kinds, _quickly.get(), (current_settings(), device))
+
+
+def _kind(x: Any) -> tuple:
+    """The shape, the type, whether that is weak, and the placement."""
+    if isinstance(x, (np.ndarray, np.generic)):
+        return x.shape, jax.dtypes.canonicalize_dtype(x.dtype), False, None
+    aval = jax.typeof(x)
+    placed = x.sharding if isinstance(x, jax.Array) and x.committed else None
+    return aval.shape, aval.dtype, aval.weak_type, placed
 
 
 @functools.lru_cache(maxsize=_MOST_KERNELS)
 def _compile(kernel: Kernel, structure: Any, kinds: tuple, quickly: bool, _settings: Any) -> Kernel:
     shapes = [
-        jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
-        for aval, sharding in kinds
+        jax.ShapeDtypeStruct(shape, dtype, sharding=sharding, weak_type=weak)
+        for shape, dtype, weak, sharding in kinds
     ]
     flat = functools.wraps(kernel)(lambda *leaves: kernel(*structure.unflatten(leaves)))
     del flat.__wrapped__

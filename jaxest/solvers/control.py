@@ -66,7 +66,12 @@ def when(condition: Any, update: Callable[[T, Any], T], state: T, given: Any) ->
 
     A vmapped `lax.cond` always runs both branches. A loop of no trips costs nothing.
     """
-    once = lambda carry, given: (carry[0] & False, update(carry[1], given))
+
+    def once(carry: tuple[Any, T], given: Any) -> tuple[Any, T]:
+        if tracing():  # else XLA moves what does not depend on the carry out of the loop
+            carry, given = lax.optimization_barrier((carry, given))
+        return carry[0] & False, update(carry[1], given)
+
     carry = namespace().asarray(condition), state
     return while_loop(lambda carry: carry[0], once, carry, given)[1]
 

@@ -32,7 +32,8 @@ def maximise(objective: Objective, start: Any, options: Options) -> Iterate:
     def advance(state: State, given: tuple[Objective, Options]) -> State:
         return step(state, given[0](state.trial, state.iterate.basis), given[1])
 
-    options = options._replace(logarithmic=per_problem(options.logarithmic, start))
+    if options.logarithmic.ndim == 1:
+        options = options._replace(logarithmic=per_problem(options.logarithmic, start))
     running = lambda state: state.iterate.outcome == int(Outcome.RUNNING)
     return while_loop(running, advance, initial(start), (objective, options)).iterate
 
