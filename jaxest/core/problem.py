@@ -24,7 +24,8 @@ from jaxest.solvers.derivatives import Local, Mode, differentiate, expand, proje
 
 _BLOCK_WORK = 1 << 17  # numbers in a block of rows, so that its intermediates stay in cache
 _BLOCK_COST = 1 << 24  # numbers computed for a block, where each row computes very many
-_PART_COST, _FEW_PARTS = 1 << 26, 4  # a part takes some tens of milliseconds
+_PART_COST = 1 << 26  # numbers computed for a part of a pass, in some tens of milliseconds
+_MANY_BLOCKS, _FEW_PARTS = 64, 4  # a long pass is shared among cores however cheap its rows
 _TAPE = 1 << 26  # numbers that a kernel may hold for its second derivatives
 _LANE_ROWS = 4096  # rows in a group of lanes, which is enough to hide the cost of each operation
 
@@ -104,8 +105,8 @@ class Problem(HoldsCode):
         """Into how many brief parts the host divides a pass for the Hessian."""
         size, form = self.layout.free_size, self.form
         cost = self.rows * max(form.row_cost, form.row_work) * (size + 1)
-        wanted = 1 if cost < _PART_COST // _FEW_PARTS else max(cost // _PART_COST, _FEW_PARTS)
-        return max(min(wanted, self.blocks, _PART_COST // size**2 // _FEW_PARTS), 1)
+        wanted = max(cost // _PART_COST, _FEW_PARTS * (self.blocks >= _MANY_BLOCKS))
+        return max(min(wanted, self.blocks, _TAPE // size**2 // _FEW_PARTS), 1)
 
     @property
     def _least_rows(self) -> int:
@@ -168,9 +169,8 @@ class Problem(HoldsCode):
 
         if self.careful:
             return with_finite_derivatives(plain)(params, columns)
-        return vectorised(lambda columns, params: plain(params, columns), not is_quick())(
-            columns, params
-        )
+        by_row = lambda columns, params: plain(params, columns)
+        return vectorised(by_row, not is_quick())(columns, params)
 
     def terms(self, params: Params) -> Array:
         """The unweighted log density of each stored row, or the model's own terms."""

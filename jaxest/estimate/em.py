@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from jaxest._types import Data, Fixed, Prior, Seed, Weights
 from jaxest.core.intake import take_in
 from jaxest.core.model import Model
 from jaxest.core.problem import Problem
 from jaxest.estimate.climb import relabel, started
+from jaxest.estimate.driver import Problems, drive
 from jaxest.estimate.em_map import em_step, maximises_numerically, require_steps
 from jaxest.estimate.em_peak import certify, free_chart
 from jaxest.estimate.fit import Fit
@@ -23,10 +25,12 @@ from jaxest.estimate.solution import LIGHT_SIZE, Mark, Reason, Settings, Solutio
 from jaxest.numerics.hoisting import hoisted
 from jaxest.runtime.batch import put
 from jaxest.runtime.tracing import namespace, tracing
-from jaxest.solvers.fixed_point import iterate
+from jaxest.solvers.control import choose
+from jaxest.solvers.fixed_point import Stopping, iterate
 
 _CHEAP_NEWTON = 30  # up to this many parameters, a Newton step costs only a few EM steps
 _USUAL_STEPS, _ACCELERATED_STEPS = 32, 1000
+_LONG_STEP = 1 << 20  # numbers in a pass over every restart
 _ROUGH_GAIN = 3e-2
 _RACE_MARGIN = 10.0  # a restart that has slowed this far below another is not taken further
 _STILL_CLIMBING = 1e-7
@@ -53,26 +57,35 @@ class _Stop(NamedTuple):
     drop: Any
 
 
-def expect_and_maximise(problem: Problem, start: Solution | Array, plan: _Plan) -> _Stop:
+def expect_and_maximise(problem: Problems, start: Solution | Array, plan: _Plan) -> _Stop:
     """EM from a start."""
-    solution, layout = started(problem, start, plan.settings), problem.layout
-    chart = free_chart(problem)
-    orbit = iterate(
-        hoisted(lambda values: em_step(problem, values), solution.values),
+    solution, chart = started(problem, start, plan.settings), free_chart(problem)
+    mapping = Partial(lambda problem, values: problem.run(_em_step, values), problem)
+    steps = among(solution.reason, Reason.UNFINISHED) * plan.max_steps
+    orbit, trace = iterate(
+        hoisted(mapping, solution.values) if tracing() else mapping,
         chart.from_free(solution.free) if plan.settings.restarts else solution.values,
-        jnp.where(solution.reason == Reason.UNFINISHED, plan.max_steps, 0),
-        plan.least_gain,
-        plan.patience,
+        Stopping(steps, plan.least_gain, plan.patience),
         plan.trace_length,
         chart if plan.accelerate else None,
     )
-    solution = moved(
-        problem, solution, layout.evaluable(orbit.point), orbit.value, Reason.UNFINISHED
-    )
-    values = jnp.where(solution.reason == Reason.BAD_START, solution.values, orbit.point)
+    solution = moved(problem, solution, chart.to_free(orbit.point), orbit.value, Reason.UNFINISHED)
+    values = choose(among(solution.reason, Reason.BAD_START), solution.values, orbit.point)
     solution = solution._replace(values=values, iterations=orbit.steps)
-    solution = relabel(problem, solution, None) if plan.relabels else solution
-    return _Stop(solution, orbit.trace, orbit.gain, orbit.drop)
+    solution = problem.run(relabel, solution) if plan.relabels else solution
+    return _Stop(solution, trace, orbit.gain, orbit.drop)
+
+
+def _em_step(problem: Problem, values: Array, _: None) -> tuple[Array, Array]:
+    return em_step(problem, values)
+
+
+def _stops(run: Run, numbers: np.ndarray, plan: _Plan) -> _Stop:
+    """EM from these restarts. It takes many steps, so only long ones repay a trip to the host."""
+    if len(numbers) * run.problem.load().work >= _LONG_STEP:
+        return drive(expect_and_maximise, run.batch, run.members, numbers, plan, None, run.progress)
+    passes = _USUAL_STEPS if plan.accelerate else plan.max_steps
+    return run.map(expect_and_maximise, numbers, plan, passes)
 
 
 def _keeps_height(problem: Problem, solution: Solution, _: None) -> Array:
@@ -146,8 +159,7 @@ def solve_by_em(run: Run, accelerate: bool = True, trace: bool = False) -> tuple
     if by_map and accelerate and run.restarts > 1:
         stop, serious = _race(run, plan)
     else:
-        passes = _USUAL_STEPS if accelerate else settings.max_iter
-        stop = run.map(expect_and_maximise, run.numbers(), plan, passes)
+        stop = _stops(run, run.numbers(), plan)
         serious = np.ones(len(run.members), bool)
     stopped, textbook = stop.solution, exact and not accelerate
 
@@ -211,10 +223,10 @@ def _contenders(run: Run, stop: _Stop, margin: float) -> np.ndarray:
 def _race(run: Run, plan: _Plan) -> tuple[_Stop, np.ndarray]:
     """Take every restart part of the way, and only those that might win all the way."""
     rough = dataclasses.replace(plan, least_gain=_ROUGH_GAIN, patience=0.0)
-    stop = run.map(expect_and_maximise, run.numbers(), rough)
+    stop = _stops(run, run.numbers(), rough)
     serious = _contenders(run, stop, _RACE_MARGIN)
     again = Run(run.batch, run.members[serious], run.settings, progress=run.progress)
-    finished = again.map(expect_and_maximise, run.numbers()[serious], plan)
+    finished = _stops(again, run.numbers()[serious], plan)
     return put(stop, serious, finished), serious
 
 

@@ -12,24 +12,33 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from jaxest.core.problem import Problem
+from jaxest.estimate.driver import Problems
 from jaxest.estimate.em_map import em_step
+from jaxest.estimate.evaluate import natural
 from jaxest.estimate.solution import Reason, Settings, Solution, moved
-from jaxest.solvers.fixed_point import Chart, iterate
+from jaxest.solvers.certificate import rounding_of
+from jaxest.solvers.fixed_point import Chart, Stopping, iterate
 from jaxest.solvers.linalg import norm
 
 _PARTS = 4
 _RETURNED = 3e-3  # of a push with unit elements, a flat direction keeps a part of length about 1
+_PATIENCE = 0.1  # the share of steps that may gain nothing
 _NUDGE = 1e-4
 _LEVEL = 1e-2  # in standard errors
 
 
-def free_chart(problem: Problem) -> Chart:
+def free_chart(problem: Problems) -> Chart:
     """The problem's free coordinates, for `iterate`."""
-    layout = problem.layout
-    natural = lambda free: layout.ravel(problem.params(free))
-    return Chart(layout.evaluable, natural, jnp.asarray(layout.logarithmic))
+    to_free = Partial(lambda problem, values: problem.run(_evaluable, values), problem)
+    from_free = Partial(lambda problem, free: natural(problem, free, None).values, problem)
+    return Chart(to_free, from_free, problem.layout.logarithmic)
+
+
+def _evaluable(problem: Problem, values: Array, _: None) -> Array:
+    return problem.layout.evaluable(values)
 
 
 def _scales(problem: Problem, solution: Solution) -> Array:
@@ -55,14 +64,12 @@ def certify(problem: Problem, solution: Solution, settings: Settings) -> Solutio
     push = _scales(problem, solution) * (sizes * signs)
     step = jax.jit(lambda values: em_step(problem, values))
     returned = lambda values: norm((chart.to_free(values) - free) / push) < _RETURNED
-    zero = jnp.zeros(())
-    orbit = iterate(
-        step, chart.from_free(free + push), settings.max_iter, zero, zero + 0.1, 1, chart, returned
-    )
+    stopping = Stopping(settings.max_iter, 0.0, _PATIENCE, returned)
+    orbit, trace = iterate(step, chart.from_free(free + push), stopping, 1, chart)
     # A wrong M-step can have a fixed point where the likelihood still has a slope.
-    curved = _NUDGE**2 * (orbit.trace[0] - solution.objective)
+    curved = _NUDGE**2 * (trace[0] - solution.objective)
     sloped = step(chart.from_free(free + _NUDGE * push))[0] - solution.objective - curved
-    noise = 8 * jnp.finfo(free.dtype).eps * jnp.abs(solution.objective)
+    noise = rounding_of(solution.objective)
     peak = returned(orbit.image) & (jnp.abs(sloped) < _LEVEL * _NUDGE + noise + jnp.abs(curved) / 4)
     reason = jnp.where(peak, Reason.PEAK, Reason.UNFINISHED)
     return moved(problem, solution, free, solution.objective, reason)._replace(

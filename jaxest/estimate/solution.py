@@ -148,6 +148,6 @@ def moved(
         factor=factor,
         objective=objective,
         loglik=objective - penalty,
-        reason=reason.astype(np.int32),
+        reason=xp.asarray(reason, np.int32),
         marks=xp.where(regular, int(Mark.REGULAR), int(Mark.UNKNOWN)).astype(np.int8),
     )

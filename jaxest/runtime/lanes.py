@@ -1,5 +1,6 @@
 """Run one kernel over many items: narrow vmapped lanes, in chunks, from a thread per core."""
 
+import contextlib
 import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from jaxest.runtime.tracing import aligned_empty, tracing
 
 _MAX_CHUNK = 1024
 _CHUNK_WORK = 1 << 19  # numbers per pass over a chunk; a chunk then takes some milliseconds
+_SMALL = 1 << 12
 _BRIEF_WORK = 1 << 16  # a single pass over fewer is not worth a thread
 _ACCELERATOR_WORK = 1 << 26
 _ACCELERATOR_LANES = 1 << 16  # a chunk waits for its slowest lane, which gets slower with the width
@@ -120,7 +122,10 @@ def run_items(
         picked = [x if i is None else jnp.asarray(x)[i[items]] for x, i in pairs]
         return jax.tree.map(lambda r: r[:size], looped(len(items) // lanes, *picked))
 
-    shared = [[jax.device_put(x, d) if i is None else None for x, i in pairs] for d in devices]
+    # Placing an array takes longer than a small one's copy, where there is only the CPU to choose.
+    only_cpu = len(devices) == 1 and not is_accelerator(devices[0])
+    place = lambda x, d: x if only_cpu and np.size(x) < _SMALL else jax.device_put(x, d)
+    shared = [[place(x, d) if i is None else None for x, i in pairs] for d in devices]
     least = lanes * (_BRIEF_WORK // (lanes * load.work)) if repeated else 0
     stride = min(chunk, max(lanes * -(-size // (lanes * 2 * threads)), least))
     firsts = range(0, size, stride)
@@ -132,7 +137,7 @@ def run_items(
         given = zip(pairs, shared[turn], strict=True)
         picked = [held if i is None else _take(x, i[items], chunk) for (x, i), held in given]
         # The count decides the device even for a kernel that shares nothing.
-        return [jax.device_put(np.int32(groups), devices[turn]), *picked]
+        return [place(np.int32(groups), devices[turn]), *picked]
 
     # Compiling here keeps the user's code in the caller's thread, under the caller's settings.
     ready = {first: arguments(first) for first in firsts[: len(devices)]}
@@ -159,14 +164,15 @@ def run_items(
             whole[first : first + stride] = part
         return min(stride, size - first)
 
-    pool = ThreadPoolExecutor(threads)
-    try:
-        for count in pool.map(work, firsts):
+    # On Ctrl-C, closing the iterator cancels the chunks that have not begun.
+    with contextlib.closing(_pool(threads).map(work, firsts)) as counts:  # type: ignore[type-var]
+        for count in counts:
             if bar is not None:
                 bar.update(count)
-    finally:
-        pool.shutdown(cancel_futures=True)  # so that Ctrl-C waits only for the running chunks
     return results
+
+
+_pool = functools.cache(ThreadPoolExecutor)
 
 
 def _take(x: Any, rows: np.ndarray, room: int) -> np.ndarray:

@@ -7,11 +7,12 @@ a last axis of problems, which broadcasts, so the code reduces only over leading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
 import numpy as np
 from jax import lax
 
-from jaxest.runtime.tracing import namespace, tracing
+from jaxest.runtime.tracing import is_tracer, namespace, tracing
 
 T = TypeVar("T")
 
@@ -69,7 +70,8 @@ def when(condition: Any, update: Callable[[T, Any], T], state: T, given: Any) ->
 
     def once(carry: tuple[Any, T], given: Any) -> tuple[Any, T]:
         if tracing():  # else XLA moves what does not depend on the carry out of the loop
-            carry, given = lax.optimization_barrier((carry, given))
+            traced, rest = eqx.partition((carry, given), is_tracer)
+            carry, given = eqx.combine(lax.optimization_barrier(traced), rest)
         return carry[0] & False, update(carry[1], given)
 
     carry = namespace().asarray(condition), state

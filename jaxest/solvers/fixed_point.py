@@ -1,12 +1,14 @@
 """Iterate a map that should never lower an objective, with safeguarded extrapolation."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
 
-from jaxest.solvers.control import choose
+from jaxest.runtime.tracing import namespace, tracing
+from jaxest.solvers import thresholds as th
+from jaxest.solvers.certificate import rounding_of
+from jaxest.solvers.control import choose, per_problem, when, while_loop
 from jaxest.solvers.linalg import norm
 
 _MAPPED, _TWICE_MAPPED, _EXTRAPOLATED = range(3)
@@ -15,9 +17,19 @@ _MAPPED, _TWICE_MAPPED, _EXTRAPOLATED = range(3)
 class Chart(NamedTuple):
     """Unconstrained coordinates to extrapolate in; `logarithmic` marks those without units."""
 
-    to_free: Callable[[Array], Array]
-    from_free: Callable[[Array], Array]
-    logarithmic: Array
+    to_free: Callable[[Any], Any]
+    from_free: Callable[[Any], Any]
+    logarithmic: Any
+
+
+class Stopping(NamedTuple):
+    """When to end: once the steps that gain under `least_gain` exceed `patience` times all the
+    steps, or an image has `arrived`."""
+
+    max_steps: Any
+    least_gain: Any
+    patience: Any
+    arrived: Callable[[Any], Any] | None = None
 
 
 class Orbit(NamedTuple):
@@ -26,80 +38,86 @@ class Orbit(NamedTuple):
     `drop` is how far the map lowered the objective, if it did; NaN if it left it not finite.
     """
 
-    point: Array
-    image: Array
-    value: Array
-    gain: Array
-    steps: Array
-    drop: Array
-    trace: Array
+    point: Any
+    image: Any
+    value: Any
+    gain: Any
+    steps: Any
+    drop: Any
 
 
 class _State(NamedTuple):
     orbit: Orbit
-    trial: Array
-    phase: Array
-    longest: Array
-    idle: Array
-    done: Array
+    origin: Any
+    trace: Any
+    trial: Any
+    phase: Any
+    longest: Any  # extrapolation, in steps
+    idle: Any
+    done: Any
 
 
 def iterate(
-    step: Callable[[Array], tuple[Array, Array]],
-    start: Array,
-    max_steps: Array,
-    least_gain: Array,
-    patience: Array,
+    mapping: Callable[[Any], tuple[Any, Any]],
+    start: Any,
+    stopping: Stopping,
     trace_length: int,
     chart: Chart | None,
-    arrived: Callable[[Array], Array] | None = None,
-) -> Orbit:
-    """Follow `step(point) -> (objective at point, next point)`.
+) -> tuple[Orbit, Any]:
+    """Follow `mapping(point) -> (objective at point, next point)`, and keep the first objectives.
 
-    It ends when the steps that gain under `least_gain` exceed `patience` times all the steps,
-    or when an image has `arrived`. With a `chart`, every third point is extrapolated by Varadhan
-    and Roland's SQUAREM, and kept only if it is no worse.
+    With a `chart`, every third point is extrapolated by Varadhan and Roland's SQUAREM, and kept
+    only if it is no worse. For several problems at once, the functions must be pytrees.
     """
-    eps = jnp.finfo(start.dtype).eps
-    origin = chart.to_free(start) if chart else start
+    xp, origin = namespace(), chart.to_free(start) if chart else start
+    zero = xp.zeros_like(start[0])
+    count, trace = zero.astype(int), xp.full((trace_length, *zero.shape), np.nan, start.dtype)
+    orbit = Orbit(start, start, zero, zero, count - 1, zero)
+    state = _State(orbit, origin, trace, start, count, zero + th.LEAP_GROWTH, count, zero > 0)
+    chart = chart and chart._replace(logarithmic=per_problem(chart.logarithmic, start))
+    advance = lambda state, given: _step(state, *given[0](state.trial), *given[1:])
+    end = while_loop(lambda state: ~state.done, advance, state, (mapping, stopping, chart))
+    return end.orbit, end.trace
 
-    def extrapolate(points: tuple[Array, Array, Array], longest: Array) -> tuple[Array, Array]:
-        assert chart is not None
-        first, second, third = map(chart.to_free, points)
-        move, bend = second - first, third - 2 * second + first
-        # Each coordinate is measured by its own travel, so that units do not matter.
-        travel = jnp.abs(third - origin) + jnp.abs(move) + jnp.finfo(start.dtype).tiny
-        factor = jnp.clip(jnp.nan_to_num(norm(move / travel) / norm(bend / travel)), 1, longest)
-        leap = first + 2 * factor * move + factor**2 * bend - third
-        leap = jnp.where(chart.logarithmic, jnp.clip(leap, -3, 3), leap)
-        return chart.from_free(third + leap), jnp.where(factor < longest, longest, 4 * longest)
 
-    def advance(state: _State) -> _State:
-        old, first = state.orbit, state.orbit.steps < 0
-        value, image = step(state.trial)
-        gain, size = value - old.value, 1 + jnp.abs(value)
-        mapped = state.phase != _EXTRAPOLATED
-        accept = first | (jnp.isfinite(value) & (gain >= jnp.where(mapped, -1e6 * eps * size, 0)))
-        steps = old.steps + 1
-        trace = old.trace.at[steps].set(value, mode="drop") if trace_length else old.trace
-        drop = jnp.where(mapped, jnp.where(jnp.isfinite(gain), -gain, jnp.nan), 0)
-        new = Orbit(state.trial, image, value, jnp.where(first, 0, gain), steps, old.drop, trace)
-        orbit = choose(accept, new, old._replace(drop=drop))
-        image = orbit.image
-        idle = state.idle + (mapped & ~first & (gain <= least_gain + 8 * eps * size))
-        done = (mapped & ~accept) | ~jnp.isfinite(orbit.value) | (orbit.steps >= max_steps)
-        done |= idle > patience * orbit.steps
-        done |= arrived(image) if arrived else False
-        trial, phase, longest = image, state.phase, state.longest
-        if chart:
-            leap, grown = extrapolate((old.point, state.trial, image), longest)
-            trial, longest = choose(phase == _TWICE_MAPPED, (leap, grown), (image, longest))
-            longest = jnp.where(accept, longest, jnp.maximum(longest / 16, 2))
-            phase = (phase + 1) % 3
-        return _State(orbit, trial, phase, longest, idle, done)
+def _step(state: _State, value: Any, image: Any, stopping: Stopping, chart: Chart | None) -> _State:
+    xp, old, first = namespace(), state.orbit, state.orbit.steps < 0
+    gain, rounding = value - old.value, rounding_of(1 + abs(value))
+    mapped = state.phase != _EXTRAPOLATED
+    accept = first | (xp.isfinite(value) & (gain >= -th.MAP_ROUNDING * rounding * mapped))
+    drop = choose(mapped, choose(xp.isfinite(gain), -gain, np.nan), 0.0)
+    new = Orbit(state.trial, image, value, choose(first, 0.0, gain), old.steps + 1, old.drop)
+    orbit = choose(accept, new, old._replace(drop=drop))
+    idle = state.idle + (mapped & ~first & (gain <= stopping.least_gain + rounding))
+    done = (mapped & ~accept) | ~xp.isfinite(orbit.value) | (orbit.steps >= stopping.max_steps)
+    done |= idle > stopping.patience * orbit.steps
+    done |= stopping.arrived(orbit.image) if stopping.arrived else False
+    trial, phase, longest = orbit.image, state.phase, state.longest
+    if chart:
+        given = chart, state.origin, old.point, state.trial
+        trial, longest = when(phase == _TWICE_MAPPED, _extrapolate, (trial, longest), given)
+        longest = choose(accept, longest, xp.maximum(longest / th.LEAP_GROWTH**2, 2))
+        phase = (phase + 1) % 3
+    trace = _recorded(state.trace, orbit.steps, orbit.value)
+    return _State(orbit, state.origin, trace, trial, phase, longest, idle, done)
 
-    zero, count = jnp.zeros((), start.dtype), jnp.zeros((), int)
-    trace = jnp.full(trace_length, jnp.nan, start.dtype)
-    orbit = Orbit(start, start, zero, zero, count - 1, zero, trace)
-    state = _State(orbit, start, count + _MAPPED, zero + 4, count, jnp.zeros((), bool))
-    return lax.while_loop(lambda s: ~s.done, advance, state).orbit
+
+def _extrapolate(state: tuple[Any, Any], given: tuple[Chart, Any, Any, Any]) -> tuple[Any, Any]:
+    xp, (image, longest), (chart, origin, *earlier) = namespace(), state, given
+    first, second, third = map(chart.to_free, (*earlier, image))
+    move, bend = second - first, third - 2 * second + first
+    # Each coordinate is measured by its own travel, so that units do not matter.
+    travel = abs(third - origin) + abs(move) + np.finfo(image.dtype).tiny
+    factor = xp.clip(xp.nan_to_num(norm(move / travel) / norm(bend / travel)), 1, longest)
+    leap = first + 2 * factor * move + factor**2 * bend - third
+    leap = xp.where(chart.logarithmic, xp.clip(leap, -th.LOG_LEAP, th.LOG_LEAP), leap)
+    longest = choose(factor < longest, longest, th.LEAP_GROWTH * longest)
+    return chart.from_free(third + leap), longest
+
+
+def _recorded(trace: Any, step: Any, value: Any) -> Any:
+    if not len(trace):
+        return trace
+    if tracing():
+        return trace.at[step].set(value, mode="drop")
+    return np.where(per_problem(np.arange(len(trace)), trace) == step, value, trace)

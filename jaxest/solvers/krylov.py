@@ -6,10 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxest.solvers import thresholds as th
+from jaxest.solvers.certificate import is_steady
 from jaxest.solvers.linalg import norm, scatter
 
 _MAX_PRODUCTS = 500
 _MAX_ROUNDS = 6
+_EVERY_DIRECTION = 0.03  # a residual so small a share of each element leaves none unsolved
+_RESIDUAL = 1e-3  # of a Newton step; the next step removes the rest
 
 
 def _solve(times: Callable[[Array], Array], target: Array, shrink: Array) -> tuple[Array, Array]:
@@ -47,21 +51,23 @@ def finish(
         first = count == 0
         slope = gradient(point)
         target = jnp.where(first, scatter(len(start), 0), slope)
-        shrink = jnp.where(first, 0.03 / len(start) ** 0.5, 1e-3)
+        shrink = jnp.where(first, _EVERY_DIRECTION / len(start) ** 0.5, _RESIDUAL)
         step, solved = _solve(curvature_at(point), target, shrink)
         length = jnp.sqrt(step @ target)
         weak = jnp.where(first, step / length, weak)
-        point = point + jnp.where(first, tol / 30 * weak, jnp.where(solved & (length < 1), step, 0))
+        point = point + jnp.where(
+            first, th.DITHER * tol * weak, jnp.where(solved & (length < 1), step, 0)
+        )
         return (
             count + 1,
             point,
             weak,
             solved & (first | (length < 1)),
-            ~first & (length <= 1e2 * tol),
+            ~first & (length <= tol * th.CLEAR**2),
         )
 
     running = lambda c: (c[0] <= _MAX_ROUNDS) & c[3] & ~c[4]
     carry = (0, start, start, jnp.array(True), jnp.array(False))
     _, point, weak, definite, close = lax.while_loop(running, advance, carry)
     (value, _), (_, product) = jax.jvp(value_and_grad, (point,), (weak,))
-    return point, value, definite & close & (jnp.abs(-weak @ product - 1) < 0.1)
+    return point, value, definite & close & is_steady(jnp.abs(-weak @ product - 1))

@@ -56,6 +56,11 @@ FUNNEL_GAIN = 0.03  # for each unit of a logarithm; a limit is approached with l
 FUNNEL_MEMORY = 0.9  # how past gains fade at each step
 HUGE, OVERFLOWING = 1e30, 1e100  # values whose squares, or cubes, leave the range of floats
 
+# Fixed points
+MAP_ROUNDING = 1e5  # times the objective's own rounding: what a correct M-step may lose to its sums
+LEAP_GROWTH = 4  # of the longest extrapolation, each time that it is reached
+LOG_LEAP = 3.0  # a longer one in a logarithm is apt to land on a plateau
+
 # Attempts from one start
 PILOT_STRIDE, PILOT_BLOCKS = 16, 4  # a fit to every 16th block, if that leaves four, is a start
 PILOT_STEPS, PILOT_TOLERANCE = 30, 1e-2
