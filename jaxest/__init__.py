@@ -7,17 +7,17 @@ import jax
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 
-from jaxest import extend
-from jaxest.bayes.conjugate import conjugate
-from jaxest.bayes.evidence import bayes_factor, empirical_bayes
-from jaxest.bayes.posterior import posterior
-from jaxest.bayes.priors import (
+from jaxest import extend, special
+from jaxest.bayes.conjugate.priors import (
     Flat,
     InverseWishart,
     NormalInverseGamma,
     NormalInverseWishart,
     OnVariance,
 )
+from jaxest.bayes.conjugate.rules import conjugate
+from jaxest.bayes.evidence import bayes_factor, empirical_bayes
+from jaxest.bayes.posterior import posterior
 from jaxest.bayes.result import Posterior
 from jaxest.core.constraints import (
     Constraint,
@@ -30,33 +30,34 @@ from jaxest.core.constraints import (
     simplex,
     unit_interval,
 )
+from jaxest.core.data.sharding import shard
 from jaxest.core.errors import DataError, EstimationWarning, ModelError
-from jaxest.core.latent import Expectations
-from jaxest.core.latent_domains import Continuous, Count, Finite
+from jaxest.core.latent.domains import Continuous, Count, Finite
+from jaxest.core.latent.marginal import Expectations
 from jaxest.core.model import Model, const, inner, param
-from jaxest.core.sharding import shard
 from jaxest.core.simulate import simulate
 from jaxest.estimate.checks import Checks, check
-from jaxest.estimate.em import em
+from jaxest.estimate.em.algorithm import em
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.mle import mle
 from jaxest.estimate.solution import Status
-from jaxest.inference.audit import Audit, audit
+from jaxest.inference.audit.report import Audit, audit
+from jaxest.inference.bootstrap.resampling import bootstrap
+from jaxest.inference.bootstrap.result import Bootstrap
 from jaxest.inference.comparison import Comparison, compare
 from jaxest.inference.components import ComponentChoice, choose_k
-from jaxest.inference.contours import Contour, contour
 from jaxest.inference.derived import Derived, derive
 from jaxest.inference.em_rate import EMRate, em_rate
 from jaxest.inference.hypotheses import HypothesisTest, lr_test, score_test, wald_test
 from jaxest.inference.latent_mean import latent_mean
 from jaxest.inference.prediction import Prediction, predict
-from jaxest.inference.profiles import Profile, profile
-from jaxest.inference.replicates import Bootstrap
-from jaxest.inference.resampling import bootstrap
+from jaxest.inference.profile.contours import Contour, contour
+from jaxest.inference.profile.result import Profile, profile
 from jaxest.inference.sandwich import robust
-from jaxest.inference.sensitivity import Stability, stability
-from jaxest.models.censored import Censored
-from jaxest.models.censored_data import interval_censored, left_censored, right_censored
+from jaxest.inference.stability.sensitivity import Stability, stability
+from jaxest.models.censoring.censored import Censored
+from jaxest.models.censoring.data import interval_censored, left_censored, right_censored
+from jaxest.models.censoring.truncated import Truncated
 from jaxest.models.families import (
     GEV,
     Bernoulli,
@@ -82,15 +83,13 @@ from jaxest.models.families import (
     Uniform,
     Weibull,
 )
-from jaxest.models.hmm import HMM
-from jaxest.models.hmm_sequences import Sequences
-from jaxest.models.mixture import Mixture
-from jaxest.models.regression import Regression
-from jaxest.models.regression_links import Link
-from jaxest.models.truncated import Truncated
+from jaxest.models.hmm.model import HMM
+from jaxest.models.hmm.sequences import Sequences
+from jaxest.models.mixture.model import Mixture
+from jaxest.models.regression.links import Link
+from jaxest.models.regression.model import Regression
 from jaxest.models.wrapper import Wrapper
 from jaxest.models.zero_inflated import ZeroInflated
-from jaxest.numerics import special
 from jaxest.plots import plot
 from jaxest.storage.archive import load, save
 from jaxest.studies.calibrate import Calibration, calibrate

@@ -12,7 +12,7 @@ import numpy as np
 from jax._src.lib import _jax
 
 import jaxest as jx
-from jaxest.runtime.lanes import Load, run_items
+from jaxest._runtime.lanes import Load, run_items
 from jaxest.studies.checkpoint import Checkpoint
 
 

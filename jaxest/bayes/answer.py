@@ -8,11 +8,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from jaxest._runtime.batch import Batch
+from jaxest._runtime.traced import Traced
 from jaxest.bayes.target import apply
 from jaxest.core.problem import Problem
 from jaxest.estimate.solution import Status
-from jaxest.runtime.batch import Batch
-from jaxest.runtime.traced import Traced
 
 
 class Finding(IntEnum):

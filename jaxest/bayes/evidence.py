@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._runtime.batch import Batch
+from jaxest._runtime.kernels import call_current
 from jaxest._types import Data, Fixed, Prior, Seed, Weights
-from jaxest.bayes.conjugate import Conjugate, Rule, live_terms, update
+from jaxest.bayes.conjugate.priors import Flat
+from jaxest.bayes.conjugate.rules import Conjugate, Rule, live_terms, update
 from jaxest.bayes.posterior import announce, intake_for, solve
-from jaxest.bayes.priors import Flat
 from jaxest.bayes.result import Posterior
 from jaxest.bayes.support import masses
 from jaxest.core.errors import DataError, EstimationWarning
@@ -26,8 +28,6 @@ from jaxest.core.tables import Page, Result
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.mle import announce as announce_fit
 from jaxest.estimate.mle import mle
-from jaxest.runtime.batch import Batch
-from jaxest.runtime.kernels import call_current
 
 _MOST_ROUNDS = 12
 

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from jaxest.bayes.answer import Finding
-from jaxest.bayes.importance import MOST_DISCREPANCY
-from jaxest.bayes.nuts import MOST_RHAT
-from jaxest.bayes.quadrature import TOLERANCE
+from jaxest.bayes.methods.importance import MOST_DISCREPANCY
+from jaxest.bayes.methods.nuts import MOST_RHAT
+from jaxest.bayes.methods.quadrature import TOLERANCE
+from jaxest.core.data.faults import describe_data, describe_start, terms_at
 from jaxest.core.errors import listing
-from jaxest.core.faults import describe_data, describe_start, terms_at
 from jaxest.core.problem import Problem
 
 

@@ -8,28 +8,28 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
+from jaxest._runtime.batch import Batch, take
+from jaxest._runtime.tracing import is_array, tracing
 from jaxest._types import Data, Fixed, Prior, Seed, Weights
-from jaxest.bayes import pairs  # noqa: F401  (fills the table of conjugate updates)
 from jaxest.bayes.answer import Answer, Atoms, Finding
-from jaxest.bayes.conjugate import conjugate_update, find_rule
-from jaxest.bayes.importance import laplace
-from jaxest.bayes.nuts import nuts
-from jaxest.bayes.onward import BatchOfPriors
-from jaxest.bayes.quadrature import FEW_PARAMETERS, MOST_PARAMETERS, quadrature
+from jaxest.bayes.conjugate import pairs  # noqa: F401  (fills the table of conjugate updates)
+from jaxest.bayes.conjugate.rules import conjugate_update, find_rule
+from jaxest.bayes.methods.importance import laplace
+from jaxest.bayes.methods.mode_search import survey
+from jaxest.bayes.methods.nuts import nuts
+from jaxest.bayes.methods.quadrature import FEW_PARAMETERS, MOST_PARAMETERS, quadrature
+from jaxest.bayes.predictive import BatchOfPriors
 from jaxest.bayes.result import Posterior
 from jaxest.bayes.summaries import Ledger, Marginals
 from jaxest.bayes.support import check_priors, log_prior_mass
-from jaxest.bayes.survey import survey
+from jaxest.core.data.intake import Intake, take_in
 from jaxest.core.errors import DataError, EstimationWarning, ModelError, check_count, listing
-from jaxest.core.intake import Intake, take_in
 from jaxest.core.keys import key_data
 from jaxest.core.model import Model
 from jaxest.core.prior import as_penalties
 from jaxest.core.problem import Problem
 from jaxest.estimate.pipeline import Run
 from jaxest.estimate.solution import Reason, Settings, Status
-from jaxest.runtime.batch import Batch, take
-from jaxest.runtime.tracing import is_array, tracing
 
 _METHODS = ("auto", "conjugate", "quadrature", "nuts", "laplace")
 

@@ -12,10 +12,10 @@ from jax import Array
 
 from jaxest._types import Numeric, Seed, Target, Values
 from jaxest.bayes.answer import STATUS_OF, Answer, generator
-from jaxest.bayes.conjugate import Conjugate, live_terms
+from jaxest.bayes.conjugate.rules import Conjugate, live_terms
 from jaxest.bayes.messages import describe
-from jaxest.bayes.nuts import Nuts
-from jaxest.bayes.onward import BatchOfPriors, Predictive, predictive, updated_prior
+from jaxest.bayes.methods.nuts import Nuts
+from jaxest.bayes.predictive import BatchOfPriors, Predictive, predictive, updated_prior
 from jaxest.bayes.summaries import Ledger, Marginals, kind_of
 from jaxest.core.errors import DataError, EstimationWarning, check_count
 from jaxest.core.keys import key_data

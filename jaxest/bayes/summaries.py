@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxest._runtime.batch import Batch
+from jaxest._runtime.fingerprint import Fingerprint
 from jaxest.bayes.answer import STATUS_OF, Answer, Atoms, slices
 from jaxest.bayes.losses import Quantiles, minimisers, quantiles_of, shortest
 from jaxest.bayes.target import apply, traced_function
@@ -20,8 +22,6 @@ from jaxest.estimate.fit import Fit
 from jaxest.estimate.pipeline import Run
 from jaxest.estimate.solution import Settings, Solution, Status
 from jaxest.estimate.starts import begin
-from jaxest.runtime.batch import Batch
-from jaxest.runtime.fingerprint import Fingerprint
 
 _LOSSES = {
     "mean": ("mean", "squared", "squared_error", "quadratic", "l2"),

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxest.bayes.conjugate import live_terms
-from jaxest.bayes.priors import InverseWishart, NormalInverseGamma
+from jaxest._runtime.batch import Batch
+from jaxest.bayes.conjugate.priors import InverseWishart, NormalInverseGamma
+from jaxest.bayes.conjugate.rules import live_terms
 from jaxest.core.constraints import PositiveDefinite, Simplex
 from jaxest.core.errors import DataError, EstimationWarning, listing
 from jaxest.core.layout import Layout, params_of
 from jaxest.core.model import Model
 from jaxest.core.problem import Problem
 from jaxest.models.families import Dirichlet
-from jaxest.runtime.batch import Batch
 
 _LEAK = 1e-3  # of a prior's mass outside the constraint, beyond which a warning is due
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._runtime.batch import Batch
+from jaxest._runtime.lanes import Load
+from jaxest._runtime.traced import Traced
 from jaxest.core import constraints
 from jaxest.core.layout import Layout
 from jaxest.core.problem import Problem
-from jaxest.runtime.batch import Batch
-from jaxest.runtime.lanes import Load
-from jaxest.runtime.traced import Traced
 
 POINTS = 64  # evaluated together, so that one compiled kernel serves any number
 _TRIANGULAR = (

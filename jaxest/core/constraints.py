@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxest.solvers.linalg import cholesky_pair
+from jaxest.optimize.linalg import cholesky_pair
 
 Shape = tuple[int, ...]
 

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxest._jaxpr.jaxprs import equations, numbers_computed, used_inputs
+from jaxest._runtime.code import is_built_in
+from jaxest._runtime.fingerprint import Fingerprint
 from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.hooks import Hooks, is_rowwise, trace_hooks, unchanged
-from jaxest.core.latent import places_nodes
+from jaxest.core.latent.marginal import places_nodes
 from jaxest.core.layout import Layout, Skeleton
-from jaxest.numerics.jaxprs import equations, numbers_computed, used_inputs
-from jaxest.runtime.code import is_built_in
-from jaxest.runtime.fingerprint import Fingerprint
-from jaxest.solvers.derivatives import Mode, mode_for
+from jaxest.optimize.derivatives import Mode, mode_for
 
 MISSING_INDEX = -(2**31)  # stands for NaN in a column of whole numbers
 _MOST_FORMS = 256
@@ -94,9 +94,8 @@ class Form:
         """Refuse to go on if the model's code is no longer what was traced."""
         if self.recipe is None or self.fingerprint is None:
             return []
-        return [
-            unchanged(self.fingerprint, lambda: self.recipe.trace().fingerprint, self.layout.title)
-        ]  # type: ignore[union-attr]
+        retrace = self.recipe.trace
+        return [unchanged(self.fingerprint, lambda: retrace().fingerprint, self.layout.title)]
 
     def assemble(self, columns: Sequence[Any], lead: tuple[int, ...] = ()) -> Any:
         """A row, or with `lead` several, from the used columns. Zeros stand for the others."""

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxest._runtime.code import Trace, is_built_in, trace
+from jaxest._runtime.fingerprint import Fingerprint, digest
 from jaxest.core.errors import ModelError
-from jaxest.core.latent import derived_uses, has_latent, refinement
+from jaxest.core.latent.marginal import derived_uses, has_latent, refinement
 from jaxest.core.layout import Layout, params_of
 from jaxest.core.model import Model
-from jaxest.runtime.code import Trace, is_built_in, trace
-from jaxest.runtime.fingerprint import Fingerprint, digest
 
 # What tracing raises on code that cannot take the arguments given.
 MISFITS = (TypeError, ValueError, LookupError, AttributeError, NotImplementedError)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxest.runtime.tracing import is_tracer, namespace
+from jaxest._runtime.tracing import is_tracer, namespace
 
 _IMPLEMENTATION = "threefry2x32"  # whatever JAX's default is, so that a seed means one thing
 

@@ -13,11 +13,11 @@ import numpy as np
 import scipy.linalg
 from jax import Array
 
+from jaxest._runtime.tracing import is_array, namespace
 from jaxest.core.constraints import Constraint, real
 from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.model import Model
 from jaxest.core.slot import Slot
-from jaxest.runtime.tracing import is_array, namespace
 
 Params = dict[str, Array]
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
+from jaxest._runtime.tracing import namespace
 from jaxest.core.errors import check_level
-from jaxest.runtime.tracing import namespace
 
 
 def link(value: Any, lower: Any, upper: Any) -> Any:

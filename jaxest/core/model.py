@@ -15,16 +15,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxest._runtime.kernels import call_current
+from jaxest._runtime.tracing import is_array, is_tracer
 from jaxest._types import Data, Key, Numeric, Row, Stats
 from jaxest.core.annotations import is_integer_array, is_setting, resolved
 from jaxest.core.by_value import carry_fields
-from jaxest.core.columns import as_arrays
 from jaxest.core.constraints import Constraint, real
+from jaxest.core.data.columns import as_arrays
 from jaxest.core.errors import ModelError
-from jaxest.core.latent import has_latent, marginal_log_prob
-from jaxest.core.latent_domains import Domain
-from jaxest.runtime.kernels import call_current
-from jaxest.runtime.tracing import is_array, is_tracer
+from jaxest.core.latent.domains import Domain
+from jaxest.core.latent.marginal import has_latent, marginal_log_prob
 
 _CLASS_SETTINGS = ("accepts_missing", "default_restarts", "support_bounds", "positional_fields")
 

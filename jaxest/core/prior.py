@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._runtime.code import HoldsCode, check_code, is_built_in, trace
+from jaxest._runtime.fingerprint import Fingerprint
+from jaxest._runtime.tracing import is_array
 from jaxest.core.errors import DataError
 from jaxest.core.hooks import MISFITS, unchanged
 from jaxest.core.layout import Layout, Params, Structure, params_of
 from jaxest.core.model import Model
-from jaxest.runtime.code import HoldsCode, check_code, is_built_in, trace
-from jaxest.runtime.fingerprint import Fingerprint
-from jaxest.runtime.tracing import is_array
-from jaxest.solvers.derivatives import Mode, mode_for
+from jaxest.optimize.derivatives import Mode, mode_for
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -10,17 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxest._jaxpr.safe_derivatives import indexes_fit, with_finite_derivatives
+from jaxest._jaxpr.vector_math import vectorised
+from jaxest._runtime.code import HoldsCode, check_code
+from jaxest._runtime.fingerprint import Fingerprint
+from jaxest._runtime.kernels import is_quick
+from jaxest._runtime.lanes import Load
 from jaxest.core.form import Form, is_missing
 from jaxest.core.hooks import log_density
-from jaxest.core.latent import refinement
+from jaxest.core.latent.marginal import refinement
 from jaxest.core.layout import Layout, Params
-from jaxest.numerics.hazards import indexes_fit, with_finite_derivatives
-from jaxest.numerics.vector_math import vectorised
-from jaxest.runtime.code import HoldsCode, check_code
-from jaxest.runtime.fingerprint import Fingerprint
-from jaxest.runtime.kernels import is_quick
-from jaxest.runtime.lanes import Load
-from jaxest.solvers.derivatives import Local, Mode, differentiate, expand, projected, value_and_grad
+from jaxest.optimize.derivatives import (
+    Local,
+    Mode,
+    differentiate,
+    expand,
+    projected,
+    value_and_grad,
+)
 
 _BLOCK_WORK = 1 << 17  # numbers in a block of rows, so that its intermediates stay in cache
 _BLOCK_COST = 1 << 24  # numbers computed for a block, where each row computes very many

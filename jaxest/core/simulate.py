@@ -9,16 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._runtime.kernels import call_current
+from jaxest._runtime.tracing import is_tracer
 from jaxest._types import Data, Seed
-from jaxest.core.columns import as_arrays
+from jaxest.core.data.columns import as_arrays
+from jaxest.core.data.frames import (
+    Unreadable,
+    as_table,
+    categories_of,
+    collected,
+    is_series,
+    values_of,
+)
+from jaxest.core.data.snapshot import snapshot
 from jaxest.core.errors import DataError, ModelError, check_count, listing
-from jaxest.core.frames import Unreadable, as_table, categories_of, collected, is_series, values_of
 from jaxest.core.keys import key_data, key_for
 from jaxest.core.layout import fields_of
 from jaxest.core.model import Model
-from jaxest.core.snapshot import snapshot
-from jaxest.runtime.kernels import call_current
-from jaxest.runtime.tracing import is_tracer
 
 
 def simulate(model: Any, key: Seed = None, n: int | None = None, design: Data = None) -> Data:

@@ -9,20 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._runtime.batch import Batch
+from jaxest._runtime.tracing import namespace, tracing
 from jaxest._types import Data, Fixed, Prior, Weights
+from jaxest.core.data.faults import describe_data
+from jaxest.core.data.intake import take_in
 from jaxest.core.errors import DataError
-from jaxest.core.faults import describe_data
-from jaxest.core.intake import take_in
 from jaxest.core.model import Model
 from jaxest.core.problem import Problem
 from jaxest.core.tables import Page, Result, tidy
 from jaxest.estimate.solution import DENSE_LIMIT
-from jaxest.runtime.batch import Batch
-from jaxest.runtime.tracing import namespace, tracing
-from jaxest.solvers import thresholds as th
-from jaxest.solvers.certificate import is_steady
-from jaxest.solvers.derivatives import Local
-from jaxest.solvers.linalg import cholesky_pair, dot, frobenius, norm
+from jaxest.optimize import thresholds as th
+from jaxest.optimize.certificate import is_steady
+from jaxest.optimize.derivatives import Local
+from jaxest.optimize.linalg import cholesky_pair, dot, frobenius, norm
 
 
 @jax.tree_util.register_dataclass

@@ -12,13 +12,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxest._runtime.batch import Batch, put, take
+from jaxest._runtime.kernels import Kernel, call
+from jaxest._runtime.lanes import is_accelerator, local_devices, progress_bar
+from jaxest._runtime.tracing import tracing
 from jaxest.core.layout import Layout
 from jaxest.core.problem import Problem
-from jaxest.runtime.batch import Batch, put, take
-from jaxest.runtime.kernels import Kernel, call
-from jaxest.runtime.lanes import is_accelerator, local_devices, progress_bar
-from jaxest.runtime.tracing import tracing
-from jaxest.solvers.control import for_each
+from jaxest.optimize.control import for_each
 
 # Beyond these, the whole procedure is compiled: that takes seconds, and then runs twice as fast.
 _FEW_PROBLEMS, _MOST_PROBLEMS = 64, 2048

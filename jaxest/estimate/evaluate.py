@@ -6,13 +6,13 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from jaxest._runtime.tracing import namespace
 from jaxest.core.problem import Problem, Stride
 from jaxest.estimate.driver import Hosted, Problems
-from jaxest.runtime.tracing import namespace
-from jaxest.solvers import thresholds as th
-from jaxest.solvers.certificate import rounding_of
-from jaxest.solvers.control import per_problem
-from jaxest.solvers.derivatives import Local, slopes_along
+from jaxest.optimize import thresholds as th
+from jaxest.optimize.certificate import rounding_of
+from jaxest.optimize.control import per_problem
+from jaxest.optimize.derivatives import Local, slopes_along
 
 _POINTS = 8  # the host asks for values at this many points at a time, so that one kernel serves
 

@@ -8,15 +8,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxest.core.faults import count_missing
+from jaxest._runtime.batch import Batch, take
+from jaxest._runtime.kernels import call_current
+from jaxest._runtime.tracing import is_tracer, namespace, tracing
+from jaxest.core.data.faults import count_missing
 from jaxest.core.hooks import changed
 from jaxest.core.layout import Layout
 from jaxest.core.links import wald_interval
 from jaxest.core.problem import Problem
 from jaxest.core.tables import Page, Result, tidy
 from jaxest.estimate.checks import Checks, checks_at, refuse_dense
-from jaxest.estimate.climb import factorise
-from jaxest.estimate.messages import describe
+from jaxest.estimate.optimiser import factorise
 from jaxest.estimate.restarts import Restarts
 from jaxest.estimate.solution import (
     STATUS_OF,
@@ -27,9 +29,7 @@ from jaxest.estimate.solution import (
     among,
     default_tolerance,
 )
-from jaxest.runtime.batch import Batch, take
-from jaxest.runtime.kernels import call_current
-from jaxest.runtime.tracing import is_tracer, namespace, tracing
+from jaxest.estimate.verdict.messages import describe
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -140,7 +140,9 @@ class Fit(Result):
         for k in np.flatnonzero(self.solution.reason == Reason.PEAK)[:1]:
             fit = self[k] if self.batched else self
             now = call_current(_objective_at, fit.problems.groups[0], fit.solution.values)
-            if not np.isclose(now, fit.solution.objective, *[default_tolerance()] * 2):
+            if not np.isclose(
+                now, fit.solution.objective, default_tolerance(), default_tolerance()
+            ):
                 raise changed(self.layout.title)
 
     @property

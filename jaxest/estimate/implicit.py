@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxest.core.problem import Problem
 from jaxest.estimate.solution import Mark, Reason, Solution, among, moved
-from jaxest.solvers.linalg import cholesky_pair, dot
+from jaxest.optimize.linalg import cholesky_pair, dot
 
 _SMOOTH = ("free", "values", "basis", "factor", "objective", "loglik", "nobs")
 

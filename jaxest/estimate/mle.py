@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxest._runtime.batch import take
+from jaxest._runtime.tracing import tracing
 from jaxest._types import Data, Fixed, Prior, Seed, Weights
+from jaxest.core.data.intake import Intake, take_in
+from jaxest.core.data.snapshot import snapshot
 from jaxest.core.errors import DataError, EstimationWarning, check_count
-from jaxest.core.intake import Intake, take_in
 from jaxest.core.keys import key_data
 from jaxest.core.model import Model
-from jaxest.core.snapshot import snapshot
 from jaxest.estimate.fit import Fit, Source
-from jaxest.estimate.messages import impossible_rows
 from jaxest.estimate.pipeline import Run
 from jaxest.estimate.solution import (
     MAX_ITER,
@@ -24,8 +25,7 @@ from jaxest.estimate.solution import (
     all_regular,
     default_tolerance,
 )
-from jaxest.runtime.batch import take
-from jaxest.runtime.tracing import tracing
+from jaxest.estimate.verdict.messages import impossible_rows
 
 
 def mle(

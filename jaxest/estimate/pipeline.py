@@ -7,11 +7,12 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxest._runtime.batch import Batch, take
+from jaxest._runtime.tracing import namespace, tracing
 from jaxest.core.problem import Problem
-from jaxest.estimate.climb import climb, climb_lightly, relabel
 from jaxest.estimate.driver import Procedure, drive
 from jaxest.estimate.implicit import attach
-from jaxest.estimate.path import diagnose
+from jaxest.estimate.optimiser import optimise, optimise_without_hessian, relabel
 from jaxest.estimate.refine import refined
 from jaxest.estimate.solution import (
     DENSE_LIMIT,
@@ -23,10 +24,9 @@ from jaxest.estimate.solution import (
     among,
 )
 from jaxest.estimate.starts import seek
-from jaxest.estimate.valley import follow_valley
-from jaxest.runtime.batch import Batch, take
-from jaxest.runtime.tracing import namespace, tracing
-from jaxest.solvers import thresholds as th
+from jaxest.estimate.verdict.continuation import diagnose
+from jaxest.estimate.verdict.valley import follow_valley
+from jaxest.optimize import thresholds as th
 
 _PASSES, _SEARCH_PASSES = 16, 256
 
@@ -89,11 +89,11 @@ class Run:
     @np.errstate(over="ignore")  # some thresholds overflow float32
     def _solve(self, start: Any, like: Any, relabelled: bool) -> Solution:
         if self.light:
-            start = self.map(climb_lightly, start, self.settings)
+            start = self.map(optimise_without_hessian, start, self.settings)
             certain = not tracing() and (start.reason != Reason.UNFINISHED).all()
             if certain or self.problem.layout.free_size > DENSE_LIMIT:
                 return start
-        solution = self.drive(climb, start)
+        solution = self.drive(optimise, start)
         if not (tracing() or self.relabels) and all_regular(solution):
             return solution
         if self.problem.layout.free_size == 0:
@@ -107,7 +107,7 @@ class Run:
             solution = self.map(relabel, solution, like)
         again = lost | (solution.reason == Reason.UNFINISHED)
         # Under a trace every stage is compiled, so there the diagnosis does this climb.
-        solution = solution if tracing() else self.drive(climb, solution, again)
+        solution = solution if tracing() else self.drive(optimise, solution, again)
 
         solution = self._through_valleys(solution)
         blocked = among(solution.reason, Reason.NO_SLOPE, Reason.BLOCKED)

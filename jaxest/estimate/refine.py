@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._runtime.tracing import namespace, tracing
 from jaxest.core.form import Form
 from jaxest.core.problem import Problem
 from jaxest.estimate.solution import Mark, Reason, Solution, among
-from jaxest.runtime.tracing import namespace, tracing
 
 _MOST_REFINEMENTS = 3
 # An error of e in each row's log density moves an estimate by about e * sqrt(n) standard errors.

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxest._runtime.tracing import namespace
 from jaxest.core.layout import Layout
 from jaxest.core.tables import Page, Result
 from jaxest.estimate.solution import STATUS_OF, Reason, Solution, Status, among
-from jaxest.runtime.tracing import namespace
 
 _SAME_HEIGHT = 1e-5
 

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxest._runtime.tracing import is_double, namespace
 from jaxest.estimate.driver import Problems
 from jaxest.estimate.evaluate import natural
-from jaxest.runtime.tracing import is_double, namespace
-from jaxest.solvers.control import choose, per_problem
-from jaxest.solvers.newton_state import Outcome
+from jaxest.optimize.control import choose, per_problem
+from jaxest.optimize.newton.state import Outcome
 
 MAX_ITER = 4000  # a narrow curved valley can take thousands of steps
 LIGHT_SIZE = 200  # beyond this many parameters, a fit is judged without a dense Hessian

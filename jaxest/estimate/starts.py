@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxest.core.data.padding import bucket
 from jaxest.core.hooks import started
 from jaxest.core.keys import key_for
-from jaxest.core.padding import bucket
 from jaxest.core.problem import Problem, weighted_sum
 from jaxest.estimate.solution import LIGHT_SIZE, Reason, Settings, Solution
-from jaxest.solvers.control import choose
-from jaxest.solvers.linalg import scatter
+from jaxest.optimize.control import choose
+from jaxest.optimize.linalg import scatter
 
 _START_ROWS = 2048
 _SEEK_ROWS = 256

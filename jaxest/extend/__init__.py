@@ -1,9 +1,12 @@
 """Tools for the authors of models. The built-in models use nothing else of the engine."""
 
-from jaxest.core.columns import as_arrays, as_column, odd_one, read, reads_as_number
+from jaxest._jaxpr.vector_math import vectorised
+from jaxest._runtime.batch import take
+from jaxest._runtime.kernels import call_current
+from jaxest._runtime.tracing import is_array, is_tracer, namespace, tracing
 from jaxest.core.constraints import cholesky
-from jaxest.core.errors import check_count, listing, rows_named
-from jaxest.core.frames import (
+from jaxest.core.data.columns import as_arrays, as_column, odd_one, read, reads_as_number
+from jaxest.core.data.frames import (
     Unreadable,
     as_table,
     categories_of,
@@ -15,18 +18,15 @@ from jaxest.core.frames import (
     shape_of,
     values_of,
 )
+from jaxest.core.data.preparation import pooled, reserving
+from jaxest.core.errors import check_count, listing, rows_named
 from jaxest.core.layout import Field, fields_of, params_of, with_params
 from jaxest.core.links import link
-from jaxest.core.preparation import pooled, reserving
 from jaxest.core.tables import require
 from jaxest.extend import special
 from jaxest.extend.running import apply, as_key
 from jaxest.extend.starts import gradient, is_interior, rough_maximum, unconstrained
-from jaxest.numerics.vector_math import vectorised
-from jaxest.runtime.batch import take
-from jaxest.runtime.kernels import call_current
-from jaxest.runtime.tracing import is_array, is_tracer, namespace, tracing
-from jaxest.solvers.linalg import cholesky_pair, dot
+from jaxest.optimize.linalg import cholesky_pair, dot
 
 __all__ = [
     "Field", "Unreadable", "apply", "as_arrays", "as_column", "as_key", "as_table", "call_current",

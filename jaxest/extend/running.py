@@ -6,17 +6,17 @@ from typing import Any
 
 import jax
 
+from jaxest._runtime.code import fingerprint_of, is_built_in
+from jaxest._runtime.kernels import call
+from jaxest._runtime.tracing import tracing
 from jaxest._types import Data, Key, PyTree, Seed
+from jaxest.core.data.faults import describe_data
+from jaxest.core.data.intake import take_in
 from jaxest.core.errors import DataError, listing
-from jaxest.core.faults import describe_data
-from jaxest.core.intake import take_in
 from jaxest.core.keys import key_data, key_for
 from jaxest.core.layout import params_of
 from jaxest.core.model import Model
 from jaxest.core.problem import Problem
-from jaxest.runtime.code import fingerprint_of, is_built_in
-from jaxest.runtime.kernels import call
-from jaxest.runtime.tracing import tracing
 
 _MOST_FUNCTIONS = 64
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxest._jaxpr.jaxprs import equations
 from jaxest.core.layout import Layout, params_of, with_params
 from jaxest.core.model import Model
-from jaxest.numerics.jaxprs import equations
-from jaxest.solvers.derivatives import Mode, expand
-from jaxest.solvers.newton import maximise
-from jaxest.solvers.newton_state import Options, Outcome
+from jaxest.optimize.derivatives import Mode, expand
+from jaxest.optimize.newton.state import Options, Outcome
+from jaxest.optimize.newton.step import maximise
 
 M = TypeVar("M", bound=Model)
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxest.core.columns import column_names
+from jaxest._runtime.mesh import on_host
+from jaxest.core.data.columns import column_names
 from jaxest.core.errors import DataError, listing
 from jaxest.core.problem import Problem
 from jaxest.core.tables import Page, Result, tidy
@@ -14,7 +15,6 @@ from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Status
 from jaxest.inference.guards import caution, has_estimate, require_fit
 from jaxest.inference.rows import host_weights
-from jaxest.runtime.mesh import on_host
 
 _RESPONSE = "column 'y'"
 

@@ -14,12 +14,12 @@ from jaxest.core.errors import DataError, EstimationWarning, check_count, check_
 from jaxest.core.keys import key_data
 from jaxest.core.model import Model
 from jaxest.core.tables import Page, Result
-from jaxest.estimate.em import em
+from jaxest.estimate.em.algorithm import em
 from jaxest.estimate.fit import Fit
 from jaxest.inference.guards import caution, has_estimate
 from jaxest.inference.hypotheses import HypothesisTest, lr_test
-from jaxest.models.hmm import HMM
-from jaxest.models.mixture import Mixture
+from jaxest.models.hmm.model import HMM
+from jaxest.models.mixture.model import Mixture
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxest._runtime.tracing import is_tracer, namespace
 from jaxest._types import Targets, Values
 from jaxest.core.constraints import Constraint
 from jaxest.core.links import wald_interval
@@ -14,7 +15,6 @@ from jaxest.core.tables import Page, Result, tidy
 from jaxest.estimate.fit import Fit
 from jaxest.inference.guards import require_estimate
 from jaxest.inference.quantity import Linear, Shape, linearise, quantity_of
-from jaxest.runtime.tracing import is_tracer, namespace
 
 
 def derive(fit: Fit, fn: Targets, *, constraint: Constraint | None = None) -> "Derived":

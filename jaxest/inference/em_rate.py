@@ -13,12 +13,12 @@ from jaxest.core.errors import DataError, ModelError
 from jaxest.core.layout import Layout
 from jaxest.core.problem import Problem
 from jaxest.core.tables import Page, Result, tidy
-from jaxest.estimate.em_map import em_step, maximises_numerically, require_steps, surrogate
+from jaxest.estimate.em.step import em_step, maximises_numerically, require_steps, surrogate
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Reason, Solution
 from jaxest.inference.guards import is_robust, require_fit
-from jaxest.solvers.derivatives import slopes_along
-from jaxest.solvers.linalg import cholesky_pair, norm
+from jaxest.optimize.derivatives import slopes_along
+from jaxest.optimize.linalg import cholesky_pair, norm
 
 _STILL = 1e-2  # in standard errors; a longer step means that the estimate is no fixed point
 

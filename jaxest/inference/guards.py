@@ -3,10 +3,10 @@
 import warnings
 from typing import Any
 
+from jaxest._runtime.tracing import tracing
 from jaxest.core.errors import DataError, EstimationWarning, ModelError
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Reason, among
-from jaxest.runtime.tracing import tracing
 
 _NEED_NO_CODE = ("compare", "lr_test")  # the fits of a model before and after an edit may meet
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from scipy.special import chdtrc
 
+from jaxest._runtime.batch import take
 from jaxest._types import Data, Numeric, PyTree, Seed
 from jaxest.core.errors import DataError, check_count, listing
 from jaxest.core.keys import key_data
@@ -18,14 +19,13 @@ from jaxest.core.tables import Page, Result
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.pipeline import Run
 from jaxest.estimate.solution import Mark, Settings, Solution
+from jaxest.inference.bootstrap.parametric import redrawn
 from jaxest.inference.comparison import require_same_data
 from jaxest.inference.guards import caution, caution_if_robust, has_estimate, require_estimate
-from jaxest.inference.pins import margin
+from jaxest.inference.profile.penalty import margin
 from jaxest.inference.quantity import linearise, quantity_of
-from jaxest.inference.redraw import redrawn
 from jaxest.inference.refits import first_model, members, stacked, unstacked
-from jaxest.runtime.batch import take
-from jaxest.solvers.derivatives import Local
+from jaxest.optimize.derivatives import Local
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

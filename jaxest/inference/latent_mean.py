@@ -7,20 +7,20 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxest._runtime.kernels import call
+from jaxest._runtime.traced import Traced
 from jaxest._types import Data, Values
+from jaxest.core.data.faults import describe_data
+from jaxest.core.data.intake import take_in
 from jaxest.core.errors import DataError, ModelError
-from jaxest.core.faults import describe_data
-from jaxest.core.intake import take_in
-from jaxest.core.latent import conditional_mean, has_latent
-from jaxest.core.latent_domains import as_domain
-from jaxest.core.latent_steps import each_row
+from jaxest.core.latent.domains import as_domain
+from jaxest.core.latent.marginal import conditional_mean, has_latent
+from jaxest.core.latent.steps import each_row
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.inference.guards import require_estimate
 from jaxest.inference.new_rows import like_source
 from jaxest.inference.rows import host_weights, row_count
-from jaxest.runtime.kernels import call
-from jaxest.runtime.traced import Traced
 
 
 def latent_mean(

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxest.core.columns import as_arrays
-from jaxest.core.frames import collected, in_order, is_frame, names_of
+from jaxest._runtime.batch import take
+from jaxest.core.data.columns import as_arrays
+from jaxest.core.data.frames import collected, in_order, is_frame, names_of
 from jaxest.core.layout import fields_of
 from jaxest.estimate.fit import Fit
 from jaxest.inference.refits import first_model
-from jaxest.runtime.batch import take
 
 
 class Encodings(NamedTuple):

@@ -9,8 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxest._runtime.batch import take
+from jaxest._runtime.code import fingerprint_of
+from jaxest._runtime.traced import Traced
 from jaxest._types import Data, RowFn, Seed, Values
-from jaxest.core.columns import as_arrays
+from jaxest.core.data.columns import as_arrays
 from jaxest.core.errors import DataError, ModelError, check_count, check_level, listing
 from jaxest.core.form import Column
 from jaxest.core.keys import key_data, key_for
@@ -26,10 +29,7 @@ from jaxest.inference.new_rows import encoded_rows, own_row, own_rows
 from jaxest.inference.quantity import arguments
 from jaxest.inference.refits import first_model
 from jaxest.inference.traced import Request
-from jaxest.runtime.batch import take
-from jaxest.runtime.code import fingerprint_of
-from jaxest.runtime.traced import Traced
-from jaxest.solvers.derivatives import slopes_along
+from jaxest.optimize.derivatives import slopes_along
 
 _ROWS_AT_ONCE = 64
 

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._runtime.traced import Traced
+from jaxest._runtime.tracing import namespace, tracing
 from jaxest.core.errors import DataError, ModelError
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Mark, Solution
 from jaxest.inference.guards import has_estimate, is_robust
-from jaxest.runtime.traced import Traced
-from jaxest.runtime.tracing import namespace, tracing
-from jaxest.solvers.derivatives import is_reverse, mode_for, slopes_along
+from jaxest.optimize.derivatives import is_reverse, mode_for, slopes_along
 
 _IDENTIFIED = 1e-5  # the share of its terms' variances that a combination on a ridge keeps
 

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxest._runtime.batch import Batch, put, take
+from jaxest._runtime.kernels import Kernel
 from jaxest.core.problem import Problem
-from jaxest.estimate.climb import relabel
 from jaxest.estimate.fit import Fit
+from jaxest.estimate.optimiser import relabel
 from jaxest.estimate.pipeline import Run
 from jaxest.estimate.solution import Reason, Settings, Solution, default_tolerance
-from jaxest.runtime.batch import Batch, put, take
-from jaxest.runtime.kernels import Kernel
 
 Change = Callable[[Problem, Any, Any], Problem]
 

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._runtime.mesh import on_host
+from jaxest._runtime.tracing import is_tracer
+from jaxest.core.data.frames import Unreadable, as_table, check_indexes, values_of
 from jaxest.core.errors import DataError, listing, rows_named
-from jaxest.core.frames import Unreadable, as_table, check_indexes, values_of
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Solution
-from jaxest.runtime.mesh import on_host
-from jaxest.runtime.tracing import is_tracer
-from jaxest.solvers.derivatives import slopes_along
+from jaxest.optimize.derivatives import slopes_along
 
 
 def has_scores(fit: Fit) -> bool:

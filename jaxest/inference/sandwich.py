@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._runtime.tracing import namespace, tracing
 from jaxest._types import Column
+from jaxest.core.data.padding import bucket
 from jaxest.core.errors import DataError, ModelError
-from jaxest.core.padding import bucket
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Solution
@@ -25,7 +26,6 @@ from jaxest.inference.rows import (
     row_scores,
     scores,
 )
-from jaxest.runtime.tracing import namespace, tracing
 
 
 def robust(

@@ -3,10 +3,10 @@
 import pickle
 from typing import Any
 
+from jaxest._runtime.fingerprint import Fingerprint
+from jaxest._runtime.traced import Traced
 from jaxest.core.errors import DataError
 from jaxest.core.hooks import unchanged
-from jaxest.runtime.fingerprint import Fingerprint
-from jaxest.runtime.traced import Traced
 
 
 class Request:

@@ -9,8 +9,8 @@ from jax import Array
 from jaxest._types import Data, Key, Numeric, Row, Stats
 from jaxest.core.constraints import unit_interval
 from jaxest.core.model import Model, param
-from jaxest.models.censored_data import points_of
-from jaxest.models.censored_tails import log_cdf, log_sf
+from jaxest.models.censoring.data import points_of
+from jaxest.models.censoring.tails import log_cdf, log_sf
 from jaxest.models.wrapper import Wrapper, only, start
 
 

@@ -10,12 +10,12 @@ from jax import Array
 from scipy.ndimage import gaussian_filter1d
 from scipy.special import ndtr
 
-from jaxest.bayes.conjugate import live_terms
+from jaxest._runtime.kernels import call, call_current
+from jaxest.bayes.conjugate.rules import live_terms
 from jaxest.bayes.result import Posterior
 from jaxest.core.model import Model
 from jaxest.core.problem import Problem
 from jaxest.plots.figure import MOST_PANELS, new_figure, plain, plot
-from jaxest.runtime.kernels import call, call_current
 
 _SCORES = np.linspace(-3.3, 3.3, 221)
 _BLUR = {"conjugate": 0.1, "quadrature": 2.0}  # in steps of the scores; draws need more

@@ -9,14 +9,14 @@ from jaxest.core.errors import DataError
 from jaxest.core.links import normal_quantile
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Status
+from jaxest.inference.bootstrap.result import Bootstrap
 from jaxest.inference.comparison import Comparison
-from jaxest.inference.contours import Contour
 from jaxest.inference.derived import Derived
 from jaxest.inference.hypotheses import HypothesisTest
 from jaxest.inference.prediction import Prediction
-from jaxest.inference.profiles import Profile
-from jaxest.inference.replicates import Bootstrap
-from jaxest.inference.sensitivity import Stability
+from jaxest.inference.profile.contours import Contour
+from jaxest.inference.profile.result import Profile
+from jaxest.inference.stability.sensitivity import Stability
 from jaxest.plots.figure import MOST_PANELS, new_figure, plain, plot
 
 _MOST_INTERVALS = 40

@@ -10,10 +10,10 @@ from typing import IO, Any
 
 import numpy as np
 
+from jaxest._runtime.tracing import tracing
 from jaxest.core.errors import DataError, ModelError
 from jaxest.core.files import read_archive, write_whole
 from jaxest.core.tables import Result
-from jaxest.runtime.tracing import tracing
 from jaxest.storage.migration import unpickle, upgrade
 from jaxest.storage.records import Reader, Writer, walk
 from jaxest.storage.user_code import Code

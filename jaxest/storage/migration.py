@@ -15,25 +15,25 @@ import numpy as np
 
 from jaxest.core.errors import DataError, ModelError
 from jaxest.estimate.fit import Fit
-from jaxest.models.formula import _unpacked, encode
-from jaxest.models.regression_predictor import Predictor
+from jaxest.models.regression.formula import _unpacked, encode
+from jaxest.models.regression.predictor import Predictor
 
 # By module, the names that files use; 'Stored=Current' where the code's own name differs.
 PLACES = {
-    "bayes.conjugate": "Conjugate Update",
+    "bayes.conjugate.rules": "Conjugate Update",
     "bayes.evidence": "BayesFactor Evidence",
-    "bayes.importance": "Laplace",
-    "bayes.nuts": "Nuts",
-    "bayes.onward": "BatchOfPriors Predictive Updated",
-    "bayes.pairs": "_beta _censored _coefficients _covariance _dirichlet _mean_vector _normal "
-    "_normal_inverse_gamma _normal_inverse_wishart _poisson _variance _waiting",
-    "bayes.quadrature": "Grid Quadrature",
+    "bayes.methods.importance": "Laplace",
+    "bayes.methods.nuts": "Nuts",
+    "bayes.predictive": "BatchOfPriors Predictive Updated",
+    "bayes.conjugate.pairs": "_beta _censored _coefficients _covariance _dirichlet _mean_vector "
+    "_normal _normal_inverse_gamma _normal_inverse_wishart _poisson _variance _waiting",
+    "bayes.methods.quadrature": "Grid Quadrature",
     "bayes.result": "PosteriorOfFunction=Quantity _Element",
     "bayes.summaries": "Ledger Marginals",
-    "bayes.survey": "ModeSearch=Survey",
+    "bayes.methods.mode_search": "ModeSearch",
     "core.constraints": "Correlation Interval Ordered PositiveDefinite Simplex",
     "core.form": "Column Form",
-    "core.frames": "Unreadable",
+    "core.data.frames": "Unreadable",
     "core.layout": "Field Layout Structure",
     "core.prior": "PriorTerm _Opaque",
     "core.problem": "Problem",
@@ -42,21 +42,21 @@ PLACES = {
     "estimate.fit": "Source",
     "estimate.restarts": "Restarts",
     "estimate.solution": "Solution",
-    "inference.audit_findings": "Finding",
+    "inference.audit.findings": "Finding",
     "inference.new_rows": "Encodings",
-    "inference.profiles": "Curve",
+    "inference.profile.result": "Curve",
     "inference.quantity": "Linear Quantity Shape",
-    "inference.replicates": "Resampling=Plan Units",
-    "inference.sensitivity": "Refits",
-    "inference.survey": "ProfileSearch=Survey",
+    "inference.bootstrap.result": "Resampling=Plan Units",
+    "inference.stability.sensitivity": "Refits",
+    "inference.profile.search": "ProfileSearch",
     "inference.traced": "Request",
-    "models.formula": "Encoding",
-    "models.gaussian": "DiagonalNormal Gaussians Normals",
-    "models.mixture_components": "Assortment Stack",
-    "models.regression_links": "_FreeCoordinates _cloglog _exp _expit _gumbel_cdf _gumbel_odds "
+    "models.regression.formula": "Encoding",
+    "models.mixture.gaussian": "DiagonalNormal Gaussians Normals",
+    "models.mixture.components": "Assortment Stack",
+    "models.regression.links": "_FreeCoordinates _cloglog _exp _expit _gumbel_cdf _gumbel_odds "
     "_log _log_ratios _logit _normal_cdf _normal_odds _probit _reciprocal _same _softmax",
-    "models.regression_predictor": "Predictor",
-    "runtime.batch": "Batch Places",
+    "models.regression.predictor": "Predictor",
+    "_runtime.batch": "Batch Places",
     "studies.measures": "Outcome",
     "studies.plan": "Condition StudyPlan=Plan",
     "studies.result": "Cell StudyTable=Table",

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxest.core.frames import as_table, categories_of, is_frame, is_series, values_of
+from jaxest.core.data.frames import as_table, categories_of, is_frame, is_series, values_of
 from jaxest.core.tables import require
 
 _NUMBER_TYPES = {"float": float, "int": int, "bool": bool}

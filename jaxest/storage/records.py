@@ -10,13 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxest._runtime.code import is_built_in
 from jaxest.bayes.summaries import Marginals
 from jaxest.core.errors import DataError
 from jaxest.core.form import Form
 from jaxest.core.layout import Structure
 from jaxest.core.prior import PriorTerm
 from jaxest.inference.traced import Request
-from jaxest.runtime.code import is_built_in
 from jaxest.storage.migration import named
 from jaxest.storage.plain import KINDS, kind_of
 from jaxest.storage.user_code import Absent, AbsentFunction, Code, describe, name_of

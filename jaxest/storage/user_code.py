@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 import equinox as eqx
 import jax
 
+from jaxest._runtime.tracing import is_array
 from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.model import Model
-from jaxest.runtime.tracing import is_array
 from jaxest.storage.plain import Leaf
 
 _MARKS = ("static", "constant", "unprefixed", "stacked")  # what places a field in a layout

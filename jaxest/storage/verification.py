@@ -10,6 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxest._runtime.code import check_code
+from jaxest._runtime.kernels import call_current
+from jaxest._runtime.tracing import is_double
 from jaxest.bayes.result import Posterior, Quantity
 from jaxest.bayes.summaries import Marginals
 from jaxest.core.errors import DataError, ModelError, listing
@@ -21,11 +24,8 @@ from jaxest.core.prior import PriorTerm
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Reason
-from jaxest.models.regression_predictor import Predictor
+from jaxest.models.regression.predictor import Predictor
 from jaxest.models.wrapper import Wrapper
-from jaxest.runtime.code import check_code
-from jaxest.runtime.kernels import call_current
-from jaxest.runtime.tracing import is_double
 from jaxest.storage.records import split, walk
 from jaxest.storage.user_code import Absent, CodeNeeded
 from jaxest.studies.plan import Plan

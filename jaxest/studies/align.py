@@ -11,7 +11,7 @@ from jaxest.core.layout import Layout
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Solution
-from jaxest.solvers.control import choose
+from jaxest.optimize.control import choose
 
 
 def comparable(layout: Layout, truth: Layout | None) -> bool:

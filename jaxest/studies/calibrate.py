@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxest._types import Data, Generator, Seed, Targets
-from jaxest.core.columns import as_arrays
+from jaxest.core.data.columns import as_arrays
 from jaxest.core.errors import DataError, listing
 from jaxest.core.problem import Problem
 from jaxest.core.simulate import draw
 from jaxest.core.tables import Page
-from jaxest.estimate.em import em
+from jaxest.estimate.em.algorithm import em
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.mle import mle
 from jaxest.inference.guards import is_robust, require_estimate

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jaxest.bayes.posterior import posterior
 from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.model import Model
-from jaxest.estimate.em import em
+from jaxest.estimate.em.algorithm import em
 from jaxest.estimate.mle import mle
 
 _VERBS = {"mle": mle, "em": em, "posterior": posterior, "bayes": posterior}

@@ -13,11 +13,11 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from jaxest._runtime.code import check_code, is_built_in, trace
+from jaxest._runtime.fingerprint import digest, software
+from jaxest.core.data.intake import take_in
 from jaxest.core.hooks import changed
-from jaxest.core.intake import take_in
 from jaxest.core.prior import as_penalties
-from jaxest.runtime.code import check_code, is_built_in, trace
-from jaxest.runtime.fingerprint import digest, software
 from jaxest.studies.checkpoint import Checkpoint
 from jaxest.studies.plan import Plan
 

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxest.core.columns import as_arrays
+from jaxest._runtime.settings import Settings
+from jaxest._runtime.tracing import is_array, is_double
+from jaxest.core.data.columns import as_arrays
 from jaxest.core.errors import DataError, EstimationWarning, ModelError
 from jaxest.core.keys import key_for
 from jaxest.core.model import Model
 from jaxest.core.simulate import draw
-from jaxest.runtime.settings import Settings
-from jaxest.runtime.tracing import is_array, is_double
 from jaxest.studies.checkpoint import Chunk
 from jaxest.studies.estimators import Estimate, Estimator, required_arguments
 from jaxest.studies.measures import Outcome, joined

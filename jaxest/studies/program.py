@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from jaxest.numerics.jaxprs import run
-from jaxest.numerics.threefry import unrolled
-from jaxest.runtime.code import check_code, trace
-from jaxest.runtime.lanes import Load, run_items
-from jaxest.runtime.tracing import is_array
+from jaxest._jaxpr.jaxprs import run
+from jaxest._jaxpr.threefry import unrolled
+from jaxest._runtime.code import check_code, trace
+from jaxest._runtime.lanes import Load, run_items
+from jaxest._runtime.tracing import is_array
 
 _LANE_WORK = 8192
 

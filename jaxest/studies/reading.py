@@ -16,7 +16,7 @@ from jaxest.core.model import Model
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Status
 from jaxest.inference.derived import derive
-from jaxest.inference.profiles import profile
+from jaxest.inference.profile.result import profile
 from jaxest.inference.sandwich import robust
 from jaxest.studies.align import aligned, comparable
 from jaxest.studies.estimators import Estimate

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxest._runtime.settings import using
 from jaxest._types import Data
 from jaxest.core.errors import DataError, listing
 from jaxest.core.tables import Page, Result, tidy
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Status
-from jaxest.runtime.settings import using
 from jaxest.studies.checkpoint import Chunk
 from jaxest.studies.identity import require_unchanged
 from jaxest.studies.measures import Outcome, differences, joined, performance

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxest.runtime.lanes import progress_bar
-from jaxest.runtime.settings import using
+from jaxest._runtime.lanes import progress_bar
+from jaxest._runtime.settings import using
 from jaxest.studies.checkpoint import Checkpoint, Chunk
 from jaxest.studies.identity import require_unchanged
 from jaxest.studies.plan import Plan

@@ -10,13 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxest._runtime.settings import current_settings
+from jaxest._runtime.tracing import tracing
 from jaxest._types import Data, Generator, Seed, Targets
-from jaxest.core.columns import as_arrays
+from jaxest.core.data.columns import as_arrays
 from jaxest.core.errors import DataError, EstimationWarning, check_count, check_level, listing
 from jaxest.core.keys import key_data
 from jaxest.core.model import Model
-from jaxest.runtime.settings import current_settings
-from jaxest.runtime.tracing import tracing
 from jaxest.studies import runner
 from jaxest.studies.checkpoint import Checkpoint
 from jaxest.studies.estimators import by_name, gather

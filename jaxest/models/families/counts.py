@@ -15,7 +15,7 @@ from jaxest.extend.special import Point, Tails, half_deviance_at_log, log_gamma_
 from jaxest.models.families.base import Family, given, mean
 from jaxest.models.families.draws import draw_poisson, draw_unit_gamma
 from jaxest.models.families.masses import is_not_count, log_peak, negative_binomial
-from jaxest.numerics.special import half_deviance
+from jaxest.special import half_deviance
 
 
 class Count(Family):

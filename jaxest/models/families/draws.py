@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxest._types import Key
 from jaxest.models.families.masses import binomial, log_peak
-from jaxest.numerics.special import half_deviance
+from jaxest.special import half_deviance
 
 _FEW = 10  # below this mean, counting up from zero is quicker than rejection
 

@@ -16,7 +16,7 @@ from jaxest.core.model import param
 from jaxest.extend.special import horner, with_ends
 from jaxest.models.families.base import Continuous, given, mean, quantiles, spread
 from jaxest.models.families.real import LocationScale
-from jaxest.numerics.special import expm1_ratio, log1mexp_of_log, log1p_ratio
+from jaxest.special import expm1_ratio, log1mexp_of_log, log1p_ratio
 
 
 def _gumbel_density(z: Array) -> Array:

@@ -13,7 +13,7 @@ from jaxest.extend.special import (
     stirling_error_beyond_one,
     with_slopes,
 )
-from jaxest.numerics.special import half_deviance, log_sigmoid, sigmoid
+from jaxest.special import half_deviance, log_sigmoid, sigmoid
 
 
 def is_not_count(x: Array) -> Array:

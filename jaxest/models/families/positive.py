@@ -16,7 +16,7 @@ from jaxest.core.model import param
 from jaxest.extend.special import log_gamma_peak, log_gamma_tail, log_product, log_product_gap
 from jaxest.models.families.base import Continuous, given, mean, spread
 from jaxest.models.families.real import Normal
-from jaxest.numerics.special import log1mexp, log1mexp_of_log
+from jaxest.special import log1mexp, log1mexp_of_log
 
 
 class Positive(Continuous):

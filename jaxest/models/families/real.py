@@ -20,7 +20,7 @@ from jaxest.extend.special import (
 )
 from jaxest.models.families.base import Continuous, given, mean, quantiles, spread
 from jaxest.models.families.draws import draw_unit_gamma
-from jaxest.numerics.special import log1p_excess, log1p_ratio, log_ndtr, log_sigmoid
+from jaxest.special import log1p_excess, log1p_ratio, log_ndtr, log_sigmoid
 
 
 class LocationScale(Continuous):

@@ -25,7 +25,7 @@ from jaxest.models.families.masses import (
     is_not_count,
 )
 from jaxest.models.families.proportions import Beta
-from jaxest.numerics.special import log_sigmoid
+from jaxest.special import log_sigmoid
 
 _MOST_INFERRED = 1000  # a larger code is more likely a label, such as a year
 

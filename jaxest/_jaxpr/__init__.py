@@ -1,0 +1,1 @@
+"""Tools that read traced programs, and run them with some operations replaced."""

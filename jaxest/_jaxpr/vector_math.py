@@ -1,0 +1,214 @@
+"""Logarithms, powers, log gamma and erf, in forms that a CPU can vectorise.
+
+For doubles XLA calls the C library one element at a time, which is most of the cost of a typical
+likelihood. These versions are plain arithmetic, accurate to a few ulps. They stand in only where
+`exactness` finds that the last digits cannot show.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+from jaxest._jaxpr.exactness import Need, is_seamless, needs
+from jaxest._jaxpr.jaxprs import Planned, Rule, enter_custom_jvp, rewrite
+from jaxest._jaxpr.quotients import as_log, as_power, operands, quotient_rule
+from jaxest.special.elementary import LOG_ROOT_TWO_PI, horner
+from jaxest.special.gamma import stirling_error_beyond_one
+from jaxest.special.rules import piecewise, seamless
+
+_ROOT_HALF = int(np.float64(math.sqrt(0.5)).view(np.int64))
+_MAGIC = 1.5 * 2.0**52  # adding a small integer to its bits converts that integer to a float
+_LOG_TWO = 0.6931471803691238, 1.9082149292705877e-10  # the first's multiples are exact
+_HALF_BITS = 25  # products of two numbers so short are exact
+_EXACT_BITS = 44  # a power this short is recognised as an exact one
+_POWER_ERROR = 2.0**-50  # a bound on the relative error of an ordinary power
+_LGAMMA_OVERFLOWS = 2.556e305
+_ARTANH = [2 / k for k in range(1, 23, 2)]
+_SINC = [(-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(11)]
+_ERF = [2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(13)]
+
+
+def _decompose(x: Array) -> tuple[Array, Array]:
+    """The mantissa m near one and the whole number k for which x = m * 2 ** k."""
+    bits = lax.bitcast_convert_type(x, jnp.int64)
+    exponent = (bits - _ROOT_HALF) >> 52
+    mantissa = lax.bitcast_convert_type(bits - (exponent << 52), jnp.float64)
+    magic = int(np.float64(_MAGIC).view(np.int64))
+    return mantissa, lax.bitcast_convert_type(exponent + magic, jnp.float64) - _MAGIC
+
+
+def _log(x: Array, remainder: Any = None) -> Array:
+    """log(x + remainder), where the remainder is below x's rounding error."""
+    mantissa, scale = _decompose(x)
+    # log m = 2 artanh(s) with s = (m - 1) / (m + 1), and |s| < 0.172.
+    above, below = mantissa - 1, mantissa + 1
+    series = horner(_ARTANH[:-1], (above / below) ** 2)
+    top = scale * math.log(2) * below + above * series
+    if remainder is not None:
+        top = jnp.where(
+            x == 1, 2 * remainder, top + jnp.where(x < 2, remainder * below * (2 - x), 0)
+        )
+    top = jnp.where(
+        (x > 0) & (x < jnp.inf), top, jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan))
+    )
+    # Ending on a division stops XLA from copying all this into each consumer.
+    return top / jnp.where(x > 0, below, 1)
+
+
+@as_log
+def log(x: Array) -> Array:
+    return _log(x)
+
+
+@functools.partial(as_log, offset=1)
+def log1p(x: Array) -> Array:
+    total = jnp.maximum(1 + x, -1)  # the maximum keeps (1 + x) - 1 from being simplified to x
+    return _log(total, x - (total - 1))
+
+
+def _shortened(x: Array, bits: int) -> Array:
+    """`x`, rounded to so many bits after the leading one."""
+    unit = 1 << 52 - bits
+    rounded = (lax.bitcast_convert_type(x, jnp.int64) + unit // 2) & -unit
+    return lax.bitcast_convert_type(rounded, jnp.float64)
+
+
+def _log_less(x: Array, head: Array) -> Array:
+    """log(x) - head, to some seven bits beyond a double's logarithm, where head is close to it."""
+    mantissa, scale = _decompose(x)
+    above, below = mantissa - 1, mantissa + 1
+    s = above / below
+    short, short_mantissa = _shortened(s, _HALF_BITS), _shortened(mantissa, _HALF_BITS)
+    residual = (above - 2 * short) - short * (short_mantissa - 1)
+    residual -= short * (mantissa - short_mantissa)
+    small = residual * (1 - s) + s**3 * horner(_ARTANH[1:], s**2) + scale * _LOG_TWO[1]
+    return (scale * _LOG_TWO[0] - head) + 2 * short + small
+
+
+def _log_of_power(x: Array, y: Array) -> Array:
+    return jnp.where((y == 0) | (jnp.abs(x) == 1), 0, y * log(jnp.abs(x)))
+
+
+def _signed(size: Array, x: Array, y: Array) -> Array:
+    """x ** y, given its size."""
+    whole = y == jnp.floor(y)
+    odd = whole & (y != 2 * jnp.floor(y / 2))
+    sign = jnp.where(odd & jnp.signbit(x), -1, 1)
+    return size / jnp.where((x < 0) & (x > -jnp.inf) & ~whole, jnp.nan, sign)
+
+
+@functools.partial(as_power, log=log)
+def _rough_power(x: Array, y: Array) -> Array:
+    """x ** y to a few ulps times its logarithm, which is what rounding y - 1 costs any slope."""
+    return _signed(jnp.exp(_log_of_power(x, y)), x, y)
+
+
+@functools.partial(as_power, log=log, in_slopes=_rough_power)
+def power(x: Array, y: Array) -> Array:
+    """x ** y. A result that fits in 44 bits, such as 2 ** 3, is exact."""
+    # The exponential magnifies the rounding of its argument, so what that lost is put back.
+    rounded = _log_of_power(x, y)
+    head, short = _shortened(log(jnp.abs(x)), _HALF_BITS), _shortened(y, _HALF_BITS)
+    lost = (short * head - rounded) + ((y - short) * head + y * _log_less(jnp.abs(x), head))
+    rough = jnp.exp(rounded)
+    size = rough * jnp.where(jnp.abs(lost) < 1, 1 + lost, 1)
+    # Close to one the error is smaller, and 1 - x ** y must keep its sign. Close to underflow
+    # both sides of the comparison flush to zero.
+    nearest = _shortened(size, _EXACT_BITS)
+    error = _POWER_ERROR * jnp.minimum(jnp.abs(rounded), 1)
+    return _signed(jnp.where(jnp.abs(nearest - size) <= error * size, nearest, size), x, y)
+
+
+def _shifted(x: Array) -> Array:
+    """A point from one upward, which is x or else reached by a step or by reflection."""
+    return jnp.where(x < 0, 1 - x, jnp.where(x < 1, x + 1, x))
+
+
+def _sine(x: Array) -> Array:
+    """|sin(pi x)| / pi where x is negative; x up to one; and one beyond."""
+    r = x - jnp.round(x)
+    r = jnp.where(r < 0, -r, r)
+    return jnp.where(x < 0, r * horner(_SINC, r * r), jnp.where(x < 1, x, 1))
+
+
+@piecewise
+def lgamma(x: Array) -> Array:
+    w = _shifted(x)
+    main = (w - 0.5) * log(w) - w + LOG_ROOT_TWO_PI + stirling_error_beyond_one(1 / w)
+    value = jnp.where(x < 0, -main, main) - log(_sine(x))
+    value -= jnp.where((x == 1) | (x == 2), lax.stop_gradient(value), 0)  # the slopes remain
+    return jnp.where(jnp.abs(x) > _LGAMMA_OVERFLOWS, jnp.inf, value)
+
+
+@seamless
+def erf(x: Array) -> Array:
+    beyond = jnp.sign(x) * (1 - lax.erfc(jnp.abs(x)))
+    return jnp.where(jnp.abs(x) < 0.5, x * horner(_ERF, x * x), beyond)
+
+
+erf.defjvps(lambda dx, _, x: dx * (_ERF[0] * jnp.exp(-x * x)))
+_REPLACEMENTS: dict[str, Any] = {
+    "log": log,
+    "log1p": log1p,
+    "pow": power,
+    "lgamma": lgamma,
+    "erf": erf,
+}
+
+
+def _exact(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[Any]:
+    if any(varying) and equation.primitive.name == "custom_jvp_call":
+        return enter_custom_jvp(equation, inputs, varying, _exact)
+    return quotient_rule(equation, inputs, varying)
+
+
+def _fast(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[Any]:
+    name = equation.primitive.name
+    if any(varying) and name == "custom_jvp_call":
+        return enter_custom_jvp(
+            equation, inputs, varying, _fast if is_seamless(equation) else _inner
+        )
+    double = lambda x: jax.typeof(x).dtype == jnp.float64
+    if any(varying) and name in _REPLACEMENTS and all(map(double, inputs)):
+        return [_REPLACEMENTS[name](*operands(equation, inputs))]
+    return quotient_rule(equation, inputs, varying)
+
+
+def vector_plan(
+    closed: Any, parameters: Sequence[bool], of_outputs: Need, otherwise: Rule = quotient_rule
+) -> Rule:
+    """A rule for one run, which uses these functions where an argument varies and they are safe."""
+    remaining = iter(needs(closed, parameters, of_outputs))
+
+    def rule(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[Any]:
+        chosen = _exact if next(remaining) in (Need.NOTHING, Need.EXACT) else _fast
+        ours = equation.primitive.name in (*_REPLACEMENTS, "custom_jvp_call")
+        return (chosen if ours else otherwise)(equation, inputs, varying)
+
+    return rule
+
+
+@Planned
+def _inner(closed: Any, varying: Sequence[bool]) -> Rule:
+    """For a function with its own derivative, any of whose arguments may be data."""
+    return vector_plan(closed, [False] * len(varying), Need.CLOSE)
+
+
+@Planned
+def _outer(closed: Any, varying: Sequence[bool]) -> Rule:
+    return vector_plan(closed, [not varies for varies in varying], Need.CLOSE)
+
+
+def vectorised(fn: Callable[..., Any], wanted: bool = True) -> Callable[..., Any]:
+    """`fn(row, *parameters)` with these functions wherever the argument depends on the row.
+
+    They take longer to compile, so for brief work they are not `wanted`.
+    """
+    return rewrite(fn, _outer if wanted and jax.default_backend() == "cpu" else quotient_rule)

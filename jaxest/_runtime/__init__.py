@@ -1,0 +1,1 @@
+"""Tracing, compiling and running kernels: fingerprints, chunks, threads and devices."""

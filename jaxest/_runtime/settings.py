@@ -1,0 +1,53 @@
+"""JAX's thread-local settings: those that work must follow, and those that it must not."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jaxest._runtime.tracing import tracing
+
+# These change what a traced function computes. Each is also a context manager of `jax`.
+_FOLLOWED = (
+    "enable_x64",
+    "default_matmul_precision",
+    "threefry_partitionable",
+    "default_prng_impl",
+)
+# These are aids for debugging that jaxest's own kernels, with their NaN and broadcasts, would trip.
+_STANDARD = {
+    "numpy_rank_promotion": "allow",
+    "numpy_dtype_promotion": "standard",
+    "debug_nans": False,
+    "debug_infs": False,
+    "disable_jit": False,
+}
+
+Settings = tuple[tuple[str, Any], ...]
+
+
+def current_settings() -> Settings:
+    """This thread's settings, to key compiled code by or to hand to a worker."""
+    return tuple((name, getattr(jax.config, f"jax_{name}")) for name in _FOLLOWED)
+
+
+@contextlib.contextmanager
+def using(settings: Settings) -> Iterator[None]:
+    """Put these settings in force in this thread."""
+    with contextlib.ExitStack() as stack:
+        for name, value in settings:
+            if getattr(jax.config, f"jax_{name}") != value:
+                stack.enter_context(getattr(jax, name)(value))
+        yield
+
+
+@contextlib.contextmanager
+def standard() -> Iterator[None]:
+    """The settings under which kernels run. They place their own arrays, so no mesh applies."""
+    meshed = not jax.sharding.get_abstract_mesh().empty and not tracing()
+    with (
+        using(tuple(_STANDARD.items())),
+        jax.set_mesh(None) if meshed else contextlib.nullcontext(),
+    ):
+        yield

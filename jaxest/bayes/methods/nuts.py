@@ -1,0 +1,223 @@
+"""BlackJAX's No-U-Turn sampler, run in coordinates that the mode's curvature has whitened."""
+
+import dataclasses
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxest._runtime.batch import Batch, take
+from jaxest.bayes.answer import Answer, Atoms, Finding, generator, slices
+from jaxest.bayes.methods.diagnostics import mixing
+from jaxest.bayes.methods.importance import bridge
+from jaxest.bayes.methods.mode_search import ModeSearch
+from jaxest.bayes.target import Task, evaluate, log_rest, tasks
+from jaxest.core.keys import key_for
+from jaxest.core.problem import Problem
+
+MOST_RHAT = 1.01
+LEAST_ESS = 400
+RIVAL = 1e-2  # the importance of the least mode at which a chain starts
+_MOST_DIVERGENT = 1e-3  # of the transitions
+_SEGMENT = 250  # the most draws from one call of the kernel
+
+
+class _Plan(NamedTuple):
+    acceptance: float
+    windows: tuple[int, ...]  # of warm-up; the metric is revised after each but the last
+    thinning: int
+
+
+_QUICK = _Plan(0.8, (100, 50), 1)  # enough where the curvature at the mode is the metric
+_PATIENT = _Plan(0.85, (50, 100, 200, 250, 100), 1)
+_CAUTIOUS = _Plan(0.97, (100, 250, 250, 150), 4)
+
+
+class _Chain(NamedTuple):
+    point: np.ndarray
+    step: np.ndarray
+    basis: np.ndarray
+    box: np.ndarray | None
+    seed: np.ndarray
+
+
+def _advance(task: Task, chain: _Chain, options: tuple[Array, ...]) -> tuple[Array, ...]:
+    """One segment of a chain: its points, their heights, its divergences and its next step."""
+    from blackjax.adaptation.step_size import dual_averaging_adaptation
+    from blackjax.mcmc import nuts
+
+    problem, (count, thinning, adapting, acceptance) = task.problem, options
+    place = lambda white: chain.point + chain.basis @ white
+
+    def height(white: Array) -> Array:
+        free, rest = log_rest(problem, place(white), chain.box)  # type: ignore[arg-type]
+        value = problem.objective(problem.params(free)) + rest
+        return jnp.where(value < jnp.inf, value, -jnp.inf)
+
+    def height_jvp(white: tuple[Array], move: tuple[Array]) -> tuple[Array, Array]:
+        """The problem knows which mode of differentiation each of its terms allows."""
+        rest = lambda x: log_rest(problem, place(x), chain.box)  # type: ignore[arg-type]
+        (free, extra), (shift, change) = jax.jvp(rest, white, move)
+        value, gradient = problem.value_and_grad(free)
+        return jnp.where(
+            value + extra < jnp.inf, value + extra, -jnp.inf
+        ), gradient @ shift + change
+
+    modes = [term.mode for term in problem.penalties] + [
+        problem.form.mode
+    ] * problem.form.sequential
+    if "forward" in modes:  # a loop has no transpose
+        height = jax.custom_jvp(height)
+        height.defjvp(height_jvp)
+    kernel, origin = nuts.build_kernel(), jnp.zeros_like(chain.point)
+    begin, update, finish = dual_averaging_adaptation(acceptance)
+
+    def transition(k: Array, carry: tuple) -> tuple:
+        state, tuning, points, heights, divergent = carry
+        step = jnp.where(adapting, jnp.exp(tuning.log_step_size), chain.step)
+        state, info = kernel(key_for(chain.seed, k), state, height, step, origin + 1)
+        points = points.at[k // thinning].set(state.position)
+        heights = heights.at[k // thinning].set(state.logdensity)
+        tuning = update(tuning, jnp.nan_to_num(info.acceptance_rate))
+        return state, tuning, points, heights, divergent.at[k // thinning].max(info.is_divergent)
+
+    blank = jnp.zeros((_SEGMENT, len(origin))), jnp.zeros(_SEGMENT), jnp.zeros(_SEGMENT, bool)
+    carry = (nuts.init(origin, height), begin(chain.step), *blank)
+    _, tuning, points, heights, divergent = lax.fori_loop(0, count * thinning, transition, carry)
+    step = jnp.where(adapting, finish(tuning), chain.step)
+    return jax.vmap(place)(points), heights, divergent, step
+
+
+@dataclasses.dataclass(eq=False)
+class Nuts(Answer):
+    method: ClassVar[str] = "nuts"
+
+    draws: np.ndarray  # flat values: (datasets, chains, draws, elements)
+    diverging: np.ndarray
+
+    def atom_count(self) -> int:
+        return self.diverging[0].size
+
+    def atoms(self, rows: np.ndarray, fine: bool = True) -> Atoms:
+        values = self.draws[rows].reshape(len(rows), -1, self.draws.shape[-1])
+        return Atoms(values, np.full(values.shape[:2], 1 / values.shape[1]))
+
+
+def _first_points(
+    problems: Batch[Problem],
+    members: np.ndarray,
+    found: ModeSearch,
+    chains: int,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Scattered starts at each mode in turn. Only then can R-hat show that one was not reached."""
+    count, size = found.centre.shape
+    rivals = found.importance > RIVAL
+    turn = np.arange(chains) % rivals.sum(1)[:, None]
+    rows = np.arange(count)[:, None]
+    modes = found.modes[rows, np.argsort(~rivals, 1, kind="stable")[rows, turn]]
+    noise = rng.normal(size=(chains, 16, size)) * np.append(np.geomspace(1.5, 0.01, 15), 0)[:, None]
+    tried = modes[:, :, None] + noise @ found.basis.mT[:, None]
+    height = evaluate(problems, members, tried.reshape(count, -1, size), found.box).height
+    height = height.reshape(count, chains, -1)
+    return tried[rows, np.arange(chains), np.argmax(height >= height[..., -1:] - 10 - 3 * size, -1)]
+
+
+def _revised(basis: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """A basis that whitens the draws within chains, as far as they say more than their noise."""
+    count, _, _, size = points.shape
+    white = (points - points.mean(2, keepdims=True)).reshape(count, -1, size)
+    white = white @ np.linalg.inv(basis).mT
+    scale = np.sqrt(np.nan_to_num(np.mean(white**2, 1), nan=1))
+    white = np.nan_to_num(white / np.maximum(scale, 1e-2)[:, None])
+    scale = np.clip(scale, 1e-2, 1e3)
+    noise = 2 / white.shape[1]  # of one correlation, squared
+    shrunk = lambda x, errors: (
+        x * np.clip(1 - errors / np.sum(x**2, (1, 2)), 0, 0.99)[:, None, None]
+    )
+    links = shrunk(white.mT @ white / white.shape[1] * (1 - np.eye(size)) + 1e-12, noise * size**2)
+    scale = np.exp(shrunk(np.log(scale)[:, None] + 1e-12, noise * size))
+    return (basis * scale) @ np.linalg.cholesky(np.eye(size) + links)
+
+
+def _run(
+    problems: Batch[Problem], members: np.ndarray, found: ModeSearch, plan: _Plan,
+    shape: tuple[int, int], lanes: int, rng: np.random.Generator,
+) -> list[np.ndarray]:  # fmt: skip
+    """The points, their heights and which diverged, after the warm-up."""
+    (chains, draws), (count, size) = shape, found.centre.shape
+    point, basis = _first_points(problems, members, found, chains, rng), found.basis
+    step = np.full((count, chains), size**-0.25)
+    box = np.repeat(found.box, chains, 0) if np.isfinite(found.box).any() else None
+
+    def advance(length: int, adapting: bool) -> tuple[np.ndarray, ...]:
+        nonlocal point, step
+        seeds = rng.integers(1 << 32, size=(count * chains, 2), dtype=np.uint32)
+        each = _Chain(
+            point.reshape(-1, size), step.ravel(), np.repeat(basis, chains, 0), box, seeds
+        )
+        options = (length, 1 if adapting else plan.thinning, adapting, plan.acceptance)
+        ran = tasks(problems, lanes, 64).map(_advance, np.repeat(members, chains), each, options)
+        points, heights, divergent, step = (x.reshape(count, chains, *x.shape[1:]) for x in ran)
+        point, step = points[:, :, length - 1], np.tile(np.median(step, 1)[:, None], chains)
+        return points[:, :, :length], heights[:, :, :length], divergent[:, :, :length]
+
+    for window in plan.windows[:-1]:
+        basis = _revised(basis, advance(window, True)[0][:, :, window // 10 :])
+    advance(plan.windows[-1], True)
+    parts = [advance(min(_SEGMENT, draws - done), False) for done in range(0, draws, _SEGMENT)]
+    return [np.concatenate(x, 2) for x in zip(*parts, strict=True)]
+
+
+def nuts(
+    problems: Batch[Problem],
+    members: np.ndarray,
+    found: ModeSearch,
+    key: np.ndarray,
+    chains: int,
+    draws: int,
+) -> Nuts:
+    """Sample each posterior; and again, longer and with smaller steps, if its checks fail."""
+    (count, size), layout = found.centre.shape, problems.groups[0].layout
+    kept = np.empty((count, chains, draws, layout.size))
+    rhat, ess, ess_spread = np.full((3, count, layout.size), np.nan)
+    log_evidence, evidence_error = np.full((2, count), np.nan)
+    diverging, finding = np.zeros(kept.shape[:3], bool), np.full(count, Finding.UNMIXED)
+    modes, rng = (found.importance > RIVAL).sum(1), generator(key, 1)
+    # Two lanes leave one dataset's chains enough items for two cores.
+    lanes = 2 if count < 4 else min(problems.groups[0].load().lanes, 8)
+    for plan in (_QUICK, _PATIENT, _CAUTIOUS):
+        wanted = {_QUICK: found.peaked, _PATIENT: ~found.peaked}.get(
+            plan, finding != Finding.PASSED
+        )
+        for rows in slices(np.flatnonzero(wanted), chains * draws * size):
+            own, who = take(found, rows), members[rows]
+            points, heights, diverging[rows] = _run(
+                problems, who, own, plan, (chains, draws), lanes, rng
+            )
+            values = evaluate(problems, who, points.reshape(len(rows), -1, size), own.box).values
+            kept[rows] = values = values.reshape(len(rows), chains, draws, -1)
+            moving = np.flatnonzero(np.ptp(values, (0, 1, 2)) != 0)
+            checks = mixing(np.ascontiguousarray(np.moveaxis(values[..., moving], -1, 1)))
+            for whole, part in zip((rhat, ess, ess_spread), checks, strict=True):
+                whole[np.ix_(rows, moving)] = part
+            enough = np.minimum(*checks[1:]) >= min(LEAST_ESS, chains * draws / 4)
+            mixed = ((checks[0] <= MOST_RHAT) & enough).all(1) & (len(moving) >= size)
+            divergent = diverging[rows].mean((1, 2)) > _MOST_DIVERGENT
+            finding[rows] = np.select(
+                [~mixed & (modes[rows] > 1), ~mixed, divergent],
+                [Finding.SEVERAL_MODES, Finding.UNMIXED, Finding.DIVERGENT],
+                Finding.PASSED,
+            )
+            log_evidence[rows], evidence_error[rows] = bridge(
+                problems, who, own, points, heights, rng
+            )
+    diagnostics = {
+        "rhat": rhat, "ess": ess, "ess_spread": ess_spread, "divergences": diverging.sum((1, 2)),
+        "log_evidence_error": evidence_error, "modes": modes,
+    }  # fmt: skip
+    offsets = kept - kept[:, :1, :1]  # so that a fixed element comes out exactly
+    mean, sd = kept[:, 0, 0] + offsets.mean((1, 2)), offsets.std((1, 2), ddof=1)
+    return Nuts(problems, members, mean, sd, log_evidence, finding, diagnostics, kept, diverging)

@@ -1,0 +1,1 @@
+"""From data as people have them to the arrays that a model reads."""

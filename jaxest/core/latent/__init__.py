@@ -1,0 +1,1 @@
+"""Likelihoods and EM steps derived from a complete-data density."""

@@ -1,0 +1,1 @@
+"""Why a fit is not a regular maximum."""

@@ -1,0 +1,1 @@
+"""Checks of a model's own code."""

@@ -1,0 +1,169 @@
+"""The bootstrap: refits to resampled rows or clusters, or to data drawn from the fit."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxest._types import Column, Data, Seed, Targets
+from jaxest.core.errors import DataError, check_count
+from jaxest.core.keys import key_data
+from jaxest.core.problem import Problem
+from jaxest.estimate.fit import Fit
+from jaxest.estimate.solution import Status
+from jaxest.inference.bootstrap.parametric import redrawn
+from jaxest.inference.bootstrap.result import Bootstrap, Plan, Units
+from jaxest.inference.guards import caution, require_estimate, require_rows
+from jaxest.inference.quantity import quantity_of
+from jaxest.inference.refits import Varied, members, refit, unstacked, varied
+from jaxest.inference.rows import (
+    are_frequencies,
+    cluster_codes,
+    host_weights,
+    row_count,
+    with_weights,
+)
+
+_MOST_ROWS = 1 << 24  # of all the resamples that are held at one time
+_TOLERANCE = 1e-3  # in standard errors; far below the Monte Carlo error
+
+
+def bootstrap(
+    fit: Fit,
+    key: Seed = None,
+    replicates: int = 2000,
+    *,
+    fn: Targets | None = None,
+    clusters: Column | str | None = None,
+    parametric: bool = False,
+    design: Data = None,
+    sampling_weights: bool = False,
+    progress: bool | None = None,
+) -> Bootstrap:
+    """Refit to resampled data. Each refit gets the full verdict, and failures are counted.
+
+    Args:
+        fit: A converged fit, single or batched.
+        key: A JAX key or an integer seed.
+        replicates: The number of refits to each dataset.
+        fn: A name or a function of the model to describe. By default, every parameter.
+        clusters: A label for each row, or the name of a column of them, to resample whole clusters.
+        parametric: Whether to draw new data from the fitted model, keeping the covariates.
+        design: For parametric draws, columns to add to the data, such as censoring limits.
+        sampling_weights: Whether rows carry their weights with them. By default whole-number
+            weights are frequencies, and the observations that they count are resampled.
+        progress: Whether to show a bar. By default one appears after two seconds.
+
+    Returns:
+        The refits, with their errors and intervals. Failed refits give an `EstimationWarning`.
+
+    Raises:
+        DataError: If a single fit did not converge, or `fn` names no parameter.
+        ValueError: If `clusters` comes with `parametric`, or `design` without it.
+    """
+    require_estimate(fit, "bootstrap")
+    check_count("replicates", replicates, 2)
+    if not (fit.batched or fit.converged):
+        raise DataError(f"No refit can converge where the fit is not identified. {fit.message}")
+    if parametric and clusters is not None:
+        raise ValueError("A parametric bootstrap draws from the model, so it takes no clusters.")
+    if design is not None and not parametric:
+        raise ValueError("design is for drawing from the model, so it needs parametric=True.")
+    if not parametric:
+        require_rows(fit, "Resampling", "Pass parametric=True, which needs sample_data.")
+    quantity, singles = quantity_of(fit, fn), members(fit)
+    units = _units(fit, singles, clusters, sampling_weights)
+    values = np.full((len(singles), replicates, fit.layout.size), np.nan)
+    status = np.full(values.shape[:2], Status.NOT_FINITE)
+    for number, single in enumerate(singles):
+        if not single.converged:
+            continue
+        random = np.random.default_rng([*key_data(key).tolist(), number])
+        if parametric:
+            seed = int(random.integers(2**63))
+            batches = iter([redrawn(single, single, seed, replicates, design, sampling_weights)])
+        elif clusters is None and (units[number].counts == 1).all():
+            # The datasets of a batch keep one length, so that they share compiled code.
+            rows = single.problems.groups[0].rows if fit.batched else None
+            batches = _picked(single, rows, random, replicates)
+        else:
+            batches = _counted(single, units[number], random, replicates)
+        parts = [
+            refit(single, batch, _TOLERANCE, progress)._replace(basis=None, factor=None)
+            for batch in batches
+        ]
+        refits = Fit(single.problems, jax.tree.map(lambda *x: np.concatenate(x), *parts))
+        values[number] = np.where(refits.converged[:, None], refits.flat_params, np.nan)
+        status[number] = refits.status
+    scheme = "rows" if clusters is None else "clusters"
+    plan = Plan("draws from the fitted model" if parametric else f"resampled {scheme}", units)
+    values, status = unstacked(fit, (values, status))
+    result = Bootstrap.of(fit, plan, values, status, quantity)
+    if text := result.trouble():
+        caution(text)
+    return result
+
+
+def _units(fit: Fit, singles: list[Fit], clusters: Any, sampling_weights: bool) -> list[Units]:
+    problems = [single.problems.groups[0] for single in singles]
+    if sampling_weights and problems[0].weights is None:
+        raise DataError("sampling_weights=True marks the fit's weights, but this fit has none.")
+    weights = [host_weights(problem) for problem in problems]
+    if clusters is not None:
+        codes = cluster_codes(
+            fit, clusters, list(map(row_count, problems)), lambda k: weights[k] > 0
+        )
+        codes = np.pad(codes, [(0, 0), (0, max(map(len, weights)) - codes.shape[1])])
+        return [
+            Units(c[: len(w)], w, np.ones(c.max() + 1)) for c, w in zip(codes, weights, strict=True)
+        ]
+    units = []
+    for weight in weights:
+        live = weight > 0
+        codes = np.maximum(np.cumsum(live) - 1, 0)
+        if are_frequencies(weight, sampling_weights):
+            units.append(Units(codes, live * 1.0, weight[live]))
+        else:
+            units.append(Units(codes, weight, np.ones(live.sum())))
+    return units
+
+
+def _picked(
+    fit: Fit, rows: int | None, random: np.random.Generator, replicates: int
+) -> Iterator[Varied]:
+    """Resamples as row numbers. Unless `rows` is given, they have little padding to evaluate."""
+    live = np.flatnonzero(host_weights(fit.problems.groups[0]) > 0)
+    step = 1 << max(len(live).bit_length() - 4, 2)
+    rows, kind = rows or -(-len(live) // step) * step, np.min_scalar_type(max(live[-1] + 1, 256))
+    for count in _shares(replicates, rows):
+        picks = random.integers(len(live), size=(count, rows), dtype=kind)
+        picks = picks if live[-1] < len(live) else live.astype(kind)[picks]
+        picks[:, len(live) :] = picks[:, :1]  # padding must not bring a row of its own
+        yield varied(fit, np.zeros(count, int), _with_rows, picks, np.int64(len(live)))
+
+
+def _counted(
+    fit: Fit, units: Units, random: np.random.Generator, replicates: int
+) -> Iterator[Varied]:
+    """Resamples as weights: how often each cluster, or each row's observations, were drawn."""
+    total = units.counts.sum()
+    for count in _shares(replicates, len(units.codes)):
+        times = random.multinomial(int(total), units.counts / total, count)
+        yield varied(fit, np.zeros(count, int), _reweighted, times[:, units.codes] * units.weights)
+
+
+def _shares(replicates: int, rows: int) -> list[int]:
+    most = max(_MOST_ROWS // rows, 2)
+    return [min(most, replicates - first) for first in range(0, replicates, most)]
+
+
+def _with_rows(problem: Problem, rows: Array, length: Array) -> Problem:
+    pick = lambda x: x.at[rows].get(mode="promise_in_bounds")
+    columns, weights = jax.tree.map(pick, (problem.columns, problem.weights))
+    return problem.replace(columns=columns, weights=weights, length=length)
+
+
+def _reweighted(problem: Problem, weights: Array, _: None) -> Problem:
+    return with_weights(problem, weights)

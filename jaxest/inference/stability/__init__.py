@@ -1,0 +1,1 @@
+"""How an estimate depends on its rows and its data."""

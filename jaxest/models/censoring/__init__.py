@@ -1,0 +1,1 @@
+"""Censoring and truncation of any family."""

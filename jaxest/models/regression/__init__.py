@@ -1,0 +1,1 @@
+"""Regression on any parameter of any family."""

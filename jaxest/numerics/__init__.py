@@ -1,1 +1,0 @@
-"""Special functions and tools that read traced programs."""

@@ -1,0 +1,87 @@
+"""The vectorised functions equal NumPy's and SciPy's, and so do their derivatives."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+
+import jaxest as jx
+from jaxest._jaxpr import vector_math
+
+RNG = np.random.default_rng(0)
+SIZES = np.concatenate([10 ** RNG.uniform(-300, 300, 5000), RNG.uniform(0, 4, 5000)])
+EDGES = [0.0, -0.0, 1, -1, -2, np.inf, -np.inf, np.nan, 1 + 2**-52, 1 - 2**-53, 1.7e308]
+
+
+@pytest.mark.parametrize("reference", [np.log, np.log1p, scipy.special.erf])
+def test_values(reference):
+    x = np.concatenate([SIZES, -SIZES, EDGES])
+    with np.errstate(all="ignore"):
+        expected = reference(x)
+    found = jax.jit(getattr(vector_math, reference.__name__))(x)
+    np.testing.assert_allclose(found, expected, 1e-15)
+
+
+def test_powers():
+    special = [0.0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 2.5, np.inf, -np.inf, np.nan]
+    pairs = [*itertools.product(special, special), *RNG.uniform(-9, 9, (5000, 2))]
+    x, y = np.transpose(pairs)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(jax.jit(vector_math.power)(x, y), x**y, 2e-14)
+
+
+def test_exact_powers_are_exact():
+    pairs = [
+        (b / s, k)
+        for b in range(-99, 99)
+        for s in (1, 16)
+        for k in range(44)
+        if abs(b) ** k < 2**44
+    ]
+    pairs += [(2, k) for k in range(-1021, 1024)] + [(b * b, 0.5) for b in range(999)]
+    x, y = np.transpose(pairs)
+    np.testing.assert_array_equal(jax.jit(vector_math.power)(x, y), x**y)
+
+
+def test_huge_and_tiny_powers_keep_their_digits():
+    x = np.concatenate([SIZES, 1 + 10 ** RNG.uniform(-15, 0, 5000)])
+    y = RNG.uniform(-700, 700, x.size) / np.log(x)
+    np.testing.assert_allclose(jax.jit(vector_math.power)(x, y), x**y, 1e-14)
+
+
+def test_zeros_are_exact():
+    assert not jax.jit(vector_math.lgamma)(np.array([1.0, 2.0])).any()
+    assert np.signbit(jax.jit(vector_math.log1p)(np.array([0.0, -0.0]))).tolist() == [False, True]
+
+
+def test_log_gamma_and_two_derivatives():
+    x = np.concatenate([SIZES[np.abs(np.log10(SIZES)) < 70], RNG.uniform(-30, 0, 1000), [1, 2]])
+    fn = vector_math.lgamma
+    for order, expected in enumerate(
+        [scipy.special.gammaln(x), scipy.special.psi(x), scipy.special.polygamma(1, x)]
+    ):
+        found = jax.jit(jax.vmap(fn))(x)
+        np.testing.assert_allclose(found, expected, 1e-12, 0 if order == 2 else 1e-13)
+        fn = jax.grad(fn)
+    poles = jax.jit(vector_math.lgamma)(np.array([0.0, -1, -2, -1e300, -1.7e308, np.inf]))
+    assert (poles == np.inf).all()
+
+
+def test_a_rewritten_function_has_the_same_value_and_derivatives():
+    def fn(x):
+        a, b = x
+        own = jx.special.log_sigmoid(a) + jx.special.half_deviance(b, 2.0)
+        powers = (1 + b) ** (a / 99) + jax.scipy.special.xlogy(a, b) + jax.lax.erf(a / 9)
+        return jnp.logaddexp(a, jnp.log(b)) * jnp.log1p(b) + jax.nn.softplus(-a) + own + powers
+
+    x = np.column_stack([RNG.normal(0, 30, 50), 10 ** RNG.uniform(-9, 9, 50)])
+    for derive in (lambda f: f, jax.grad, jax.hessian):
+        code = str(jax.make_jaxpr(derive(vector_math.vectorised(fn)))(x[0]))
+        assert " log1p " not in code and " pow " not in code
+        found, expected = (
+            jax.jit(jax.vmap(derive(f)))(x) for f in (vector_math.vectorised(fn), fn)
+        )
+        np.testing.assert_allclose(found, expected, 1e-10, 1e-12)

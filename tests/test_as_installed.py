@@ -1,0 +1,24 @@
+"""The reference fits under XLA's own optimisation, which the other tests turn off."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "models/test_family_fits.py",
+        "models/test_wrappers_reference.py",
+        "estimate/test_hard_cases.py",
+    ],
+)
+def test_the_reference_fits_with_optimisation(tests):
+    command = [sys.executable, "-m", "pytest", "-q", "--optimised", Path(__file__).parent / tests]
+    done = subprocess.run(
+        command, env=os.environ | {"XLA_FLAGS": ""}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout
