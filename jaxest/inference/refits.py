@@ -15,7 +15,8 @@ from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.optimiser import relabel
 from jaxest.estimate.pipeline import Run
-from jaxest.estimate.solution import Reason, Settings, Solution, default_tolerance
+from jaxest.estimate.solution import Mark, Reason, Settings, Solution, among, default_tolerance
+from jaxest.optimize import thresholds as th
 
 Change = Callable[[Problem, Any, Any], Problem]
 
@@ -106,12 +107,22 @@ def aligned(fit: Fit, origins: np.ndarray, solution: Solution) -> Solution:
     return fit.problems.map(_align, origins, (solution, stacked(fit, fit.solution.values)[origins]))
 
 
+def _starts(fit: Fit) -> np.ndarray:
+    """Each estimate; but its own start if it lies at the end of a valley, too deep to come back."""
+    solution = stacked(fit, fit.solution._replace(basis=None, factor=None))
+    far = among(solution.marks, Mark.RISES, Mark.FALLS).any(1)
+    far |= (fit.layout.logarithmic & (abs(solution.free) > th.FARTHEST)).any(1)
+    return np.where(
+        (far & (solution.reason == Reason.LIMIT))[:, None], solution.origin, solution.free
+    )
+
+
 def refit(fit: Fit, batch: Varied, tol: float = 0, progress: bool | None = False) -> Solution:
     """Fit each variation from its dataset's estimate, keeping the estimate's labels."""
     items, origins = np.arange(len(batch.origins)), batch.origins
     settings = Settings(tol=max(tol, default_tolerance()))
     run = Run(batch, items, settings, progress=progress)
-    solution = run.solve(warm(fit, origins), relabelled=False)
+    solution = run.solve(warm(fit, origins, _starts(fit)[origins]), relabelled=False)
     relabelled = aligned(fit, origins, solution)
     moved = np.flatnonzero((relabelled.free != solution.free).any(1) & np.isfinite(solution.loglik))
     if len(moved):

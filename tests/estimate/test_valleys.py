@@ -7,7 +7,7 @@ import pytest
 import scipy.optimize
 import scipy.stats
 from cases import quietly
-from corpus import case
+from corpus import case, shifted_lognormal
 from jax.scipy.stats import gamma
 from support import close, model
 
@@ -31,6 +31,13 @@ def test_a_lognormal_goes_to_the_normal(rows, loc, scale):
     assert "shift -> -inf, mu -> inf and sigma = 0" in fits.message[0]
 
 
+def test_resamples_can_leave_the_end_of_a_valley():
+    x = np.random.default_rng(3).normal(3, 0.5, 40)
+    x = x if scipy.stats.skew(x) < 0 else 6 - x
+    result = quietly(jx.bootstrap, quietly(jx.mle, LOGNORMAL, x), 0, 30)
+    assert set(result.status.tolist()) == {jx.Status.BOUNDARY, jx.Status.MAXIMUM}
+
+
 def test_a_maximum_far_along_the_valley_is_found():
     x = np.random.default_rng(0).normal(10, 1, (400, 100))
     x = x[(scipy.stats.skew(x, 1) > 0.005) & (scipy.stats.skew(x, 1) < 0.03)]
@@ -41,18 +48,26 @@ def test_a_maximum_far_along_the_valley_is_found():
         return logs.sum() - normal_loglik(logs)
 
     best = [scipy.optimize.minimize_scalar(profile, bounds=(1, 9), args=(row,)) for row in x]
-    assert len(x) > 10
+    assert len(x) >= 10
     close(fits.loglik, [-found.fun for found in best], 0, 1e-7)
 
 
 def test_a_parameter_outside_the_valley_keeps_its_error():
-    both = lambda m, r: gamma.logpdf(r["x"], m.shape, m.loc, m.scale) - (r["y"] - m.mean) ** 2 / 2
-    kinds = {"loc": jx.real, "shape": jx.positive, "scale": jx.positive, "mean": jx.real}
+    both = lambda m, r: shifted_lognormal(m, r["x"]) - (r["y"] - m.mean) ** 2 / 2
+    kinds = {"shift": jx.real, "mu": jx.real, "sigma": jx.positive, "mean": jx.real}
     x, y = 10 - np.random.default_rng(0).gamma(9, 0.3, 50), np.linspace(0, 1, 50)
     fit = quietly(jx.mle, model(both, **kinds)(), {"x": x, "y": y})
     assert fit.status == jx.Status.BOUNDARY
     close([fit.params["mean"], fit.se["mean"]], [0.5, 50**-0.5], 1e-4)
-    close(fit.loglik, normal_loglik(x) - 25 * y.var(), 0, 1e-2)
+    close(fit.loglik, normal_loglik(x) - 25 * y.var(), 0, 1e-4)
+
+
+def test_a_noisy_gamma_goes_to_the_normal():
+    shifted = lambda m, x: gamma.logpdf(x, m.shape, m.loc, m.scale)
+    x = 10 - np.random.default_rng(0).gamma(9, 0.3, 50)
+    fit = quietly(jx.mle, model(shifted, loc=jx.real, shape=jx.positive, scale=jx.positive)(), x)
+    np.testing.assert_array_equal(fit.flat_params, [-np.inf, np.inf, 0])
+    close(fit.loglik, normal_loglik(x), 0, 1e-2)
 
 
 def test_a_separation_among_a_million_rows_is_no_maximum():

@@ -21,6 +21,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from stored_results import Lomax
 
 import jaxest as jx
+from jaxest.storage import migration
 from storage.test_old_pickles import SAID, assert_says, old, pickled
 
 VERSION_1 = stored.FOLDER.with_name("saved_v1")
@@ -153,7 +154,7 @@ def test_only_the_model_that_made_a_fit_is_accepted(own):
 
 
 def test_loading_evaluates_no_formula(again, monkeypatch):
-    fit = pickle.loads(pickled("formula_summary"))
+    fit = migration.unpickle(io.BytesIO(pickled("formula_summary")), {})
     with monkeypatch.context() as patch:
         patch.setattr("formulaic.utils.stateful_transforms.stateful_eval", None)
         patch.setattr(pickle, "loads", None)

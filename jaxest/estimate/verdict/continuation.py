@@ -168,13 +168,11 @@ def _run(path: _Path, given: _Given) -> _Stage:
     noise = noise_at(problem, point)
     drowned = noise * looseness(end.basis, per_problem(logarithmic, point)) > th.DROWNED
     drowned &= among(end.outcome, Outcome.PEAK) & (path.stage == _FREE)
-    failed = (path.stage == _RETURN) & ~among(end.outcome, Outcome.PEAK)
-    spike = failed & support.touch(problem, path.edges, point)
     end = end._replace(
         point=point,
         value=end.value + cost,
         sharpness=xp.sqrt(abs(end.sharpness**2 - bend)),
-        outcome=first_of([(spike, Outcome.RUNAWAY), (drowned, Outcome.LEVEL)], end.outcome),
+        outcome=choose(drowned, Outcome.LEVEL, end.outcome),
     )
     return _Stage(end, strength, noise)
 

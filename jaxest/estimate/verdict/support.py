@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxest._jaxpr.safe_derivatives import margins
@@ -19,7 +18,6 @@ from jaxest.estimate.verdict.classify import Stops
 from jaxest.optimize import thresholds as th
 from jaxest.optimize.control import choose, when
 from jaxest.optimize.derivatives import Local, expand, slopes_along
-from jaxest.optimize.linalg import identity
 
 _MOST_EDGES = 64
 
@@ -85,12 +83,6 @@ def barrier(problem: Problems, edges: Edges, point: Any, basis: Any) -> Local:
     zeros = namespace().zeros_like(point)
     nothing = Local(zeros[0], zeros, zeros[:, None] * zeros)
     return _if_any(problem, edges, _barrier, (point, basis), nothing)
-
-
-def touch(problem: Problems, edges: Edges, point: Any) -> Any:
-    """Whether a point is within a few floats of an edge."""
-    spacings = identity(point) * (th.TOUCHING * np.finfo(point.dtype).eps * abs(point))
-    return abs(barrier(problem, edges, point, spacings).gradient).sum(0) > 1
 
 
 def _barrier(problem: Problem, each: tuple[Edges, tuple[Array, Array]], _: None) -> Local:

@@ -13,10 +13,10 @@ from jaxest._runtime.tracing import namespace
 from jaxest.estimate.driver import Problems
 from jaxest.estimate.evaluate import expansion, natural
 from jaxest.estimate.optimiser import ended_at
-from jaxest.estimate.solution import Settings, Solution, among, moved
+from jaxest.estimate.solution import Reason, Settings, Solution, among, default_tolerance, moved
 from jaxest.estimate.verdict.classify import Stop, classify_valley
 from jaxest.optimize import thresholds as th
-from jaxest.optimize.certificate import variances
+from jaxest.optimize.certificate import rounding_of, variances
 from jaxest.optimize.control import choose, first_of, per_problem, while_loop
 from jaxest.optimize.derivatives import Local
 from jaxest.optimize.linalg import inner, vecmat
@@ -53,12 +53,14 @@ def follow_valley(problem: Problems, solution: Solution, settings: Settings) -> 
     basis, stops = best.basis * ~walk.axis[:, None], []
     for point in (walk.origin, walk.before, best.point):
         values, factor, _ = natural(problem, point, basis)
-        stops.append(
-            Stop(zero, point, values, variances(factor), among(best.outcome, Outcome.PEAK))
-        )
+        stops.append(Stop(zero, point, values, variances(factor), abs(best.decrement) < th.QUIET))
     reason, marks = classify_valley(problem.layout, (stops[0], stops[1], stops[2]), walk.axis)
     limit = moved(problem, solution, best.point, best.value, reason, basis)._replace(marks=marks)
-    return choose(walk.at_limit, limit, ended_at(problem, solution, best, ~walk.at_limit))
+    # A profile that turned has borne out its maximum, and a diagnosis could only misread it.
+    ended = ended_at(problem, solution, best, ~walk.at_limit & ~walk.turned)
+    top = choose(among(best.outcome, Outcome.PEAK), Reason.PEAK, Reason.EXHAUSTED)
+    top = moved(problem, solution, best.point, best.value, top, best.basis)
+    return first_of([(walk.at_limit, limit), (walk.turned, top)], ended)
 
 
 def _held(problem: Problems, start: Any, weights: Any, point: Any, basis: Any) -> Local:
@@ -74,7 +76,7 @@ def _advance(walk: _Walk, problem: Problems, settings: Settings) -> _Walk:
     xp, best, free = namespace(), walk.best, walk.stride == 0
     start = (best.point + walk.stride * walk.tangent).astype(best.point.dtype)
     steps = xp.minimum(settings.max_iter - walk.iterations, th.VALLEY_STEPS)
-    options = Options(problem.layout.logarithmic, steps, settings.tol)
+    options = Options(problem.layout.logarithmic, steps, th.VALLEY_TOLERANCE * default_tolerance())
     weights = xp.where(walk.axis & ~free, 1 / abs(walk.stride * walk.tangent), 0)
     end = maximise(Partial(_held, problem, start, weights), start, options)
     end = end._replace(
@@ -96,7 +98,8 @@ def _after_run(walk: _Walk, end: Iterate) -> _Walk:
     most = travel == travel.max(0)
     return _Walk(
         end, most & (most.cumsum(0) == 1), tangent, 0 * walk.stride + 1, walk.best.point,
-        walk.best.point, end.value - walk.best.value, no, no, ~creeping, walk.iterations,
+        walk.best.point, end.value - walk.best.value, walk.turned & ~creeping, no,
+        ~creeping, walk.iterations,
     )  # fmt: skip
 
 
@@ -104,10 +107,15 @@ def _after_stride(walk: _Walk, end: Iterate, problem: Problems) -> _Walk:
     xp, best = namespace(), walk.best
     solved, gain = among(end.outcome, Outcome.PEAK, Outcome.LEVEL), end.value - best.value
     kept = solved & (gain > choose(walk.turned, 0.0, -th.VALLEY_NOISE))
-    factor = first_of([(kept, th.GROWTH), (solved, -1 / th.SHRINKAGE)], th.BACKTRACK)
+    factor = first_of(
+        [(kept & walk.turned, 1.0), (kept, th.GROWTH), (solved, -1 / th.SHRINKAGE)], th.BACKTRACK
+    )
     # Where the profile steepens the valley is opening out, and a stride could leap to another.
-    opening = kept & (gain > th.OPENING * abs(walk.gain) + th.VALLEY_NOISE)
-    stopped = abs(factor * walk.stride) < th.BACKTRACK
+    opening = kept & ~walk.turned & (gain > th.OPENING * abs(walk.gain) + th.VALLEY_NOISE)
+    # Newton's method can certify a maximum here only from as near it as values can tell.
+    found = abs(gain) < th.CLEAR * rounding_of(best.value.astype(best.point.dtype))
+    found |= abs(walk.stride) < th.LEAST_STRIDE
+    stopped = choose(solved, walk.turned & found, abs(factor * walk.stride) < th.BACKTRACK)
     new = choose(kept, walk._replace(best=end, before=best.point, gain=gain), walk)._replace(
         tangent=choose(solved, (end.point - best.point) / walk.stride, walk.tangent),
         stride=choose(stopped | opening, 0.0, factor * walk.stride),
@@ -120,5 +128,7 @@ def _after_stride(walk: _Walk, end: Iterate, problem: Problems) -> _Walk:
     runs = xp.where(walk.axis, abs(whole / new.tangent), 0).sum(0)
     far = (runs > th.VALLEY_LENGTH) | (in_logs(whole) > 1)
     faint = new.gain < th.FUNNEL_GAIN * in_logs(new.best.point - new.before) + th.VALLEY_NOISE
-    at_limit = ~new.turned & far & (kept & (gain < th.VALLEY_NOISE / th.CLEAR) | stopped & faint)
+    # One stride may gain nothing because it straddles a maximum, but not two.
+    level = kept & (gain < th.VALLEY_NOISE / th.CLEAR) & (walk.gain < th.VALLEY_NOISE)
+    at_limit = ~new.turned & far & (level | stopped & faint)
     return new._replace(at_limit=at_limit, done=at_limit)
