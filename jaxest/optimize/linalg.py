@@ -22,7 +22,9 @@ _PLAIN_HOST_CHOLESKY = 12
 
 def dot(a: Any, b: Any) -> Any:
     """`a @ b` for the vectors and matrices of one problem."""
-    if b.shape[0] > _FUSED_PRODUCT or (type(a) is np.ndarray and type(b) is np.ndarray):
+    if type(a) is np.ndarray and type(b) is np.ndarray:
+        return a.dot(b)
+    if b.shape[0] > _FUSED_PRODUCT:
         return a @ b
     if b.ndim == 1:
         return sum((a[..., k] * b[k] for k in range(1, len(b))), a[..., 0] * b[0])
