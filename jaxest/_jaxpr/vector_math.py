@@ -119,11 +119,12 @@ def power(x: Array, y: Array) -> Array:
     lost = (short * head - rounded) + ((y - short) * head + y * _log_less(jnp.abs(x), head))
     rough = jnp.exp(rounded)
     size = rough * jnp.where(jnp.abs(lost) < 1, 1 + lost, 1)
-    # Close to one the error is smaller, and 1 - x ** y must keep its sign. Close to underflow
-    # both sides of the comparison flush to zero.
+    # Close to one the error is smaller, and 1 - x ** y must keep its sign.
     nearest = _shortened(size, _EXACT_BITS)
     error = _POWER_ERROR * jnp.minimum(jnp.abs(rounded), 1)
-    return _signed(jnp.where(jnp.abs(nearest - size) <= error * size, nearest, size), x, y)
+    lift = jnp.where(size < 1, 2.0**64, 1)  # or near underflow both sides would flush to zero
+    exact = jnp.abs(nearest * lift - size * lift) <= error * (size * lift)
+    return _signed(jnp.where(exact, nearest, size), x, y)
 
 
 def _shifted(x: Array) -> Array:

@@ -16,6 +16,7 @@ from jaxest._runtime.tracing import namespace, tracing
 
 T = TypeVar("T")
 
+_PASSES = 16  # in a typical fit
 _QUICK_WORK = 1 << 20  # numbers in all; below this, optimising a kernel takes longer than its runs
 
 
@@ -51,10 +52,14 @@ class Batch(Generic[T]):
         pairs = zip(jax.tree.leaves(self.groups[0]), self.ranks[0], strict=True)
         return self.places is None and all(np.ndim(x) == rank for x, rank in pairs)
 
-    def compiling_for(self, count: int, passes: int = 16) -> contextlib.AbstractContextManager:
-        """A context in which to compile kernels that make so many passes over `count` members."""
+    def is_brief(self, count: int, passes: int = _PASSES) -> bool:
+        """Whether so many passes over `count` members take less time than optimising their code."""
         work = max(group.load().work for group in self.groups)  # type: ignore[attr-defined]
-        return compiling_quickly(not tracing() and passes * count * work < _QUICK_WORK)
+        return passes * count * work < _QUICK_WORK
+
+    def compiling_for(self, count: int, passes: int = _PASSES) -> contextlib.AbstractContextManager:
+        """A context in which to compile kernels that make so many passes over `count` members."""
+        return compiling_quickly(not tracing() and self.is_brief(count, passes))
 
     def member(self, index: int) -> "Batch[T]":
         """One member, as a batch."""

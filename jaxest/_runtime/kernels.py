@@ -134,11 +134,25 @@ def call(kernel: Kernel, *args: Any, lead: tuple[int, ...] = ()) -> Any:
         if tracing():
             reshape = lambda x: jnp.reshape(x, lead + jnp.shape(x))
             return jax.tree.map(reshape, checked(kernel)(*args))
-        parcel = compiled(_parcelled(kernel), *args)(*jax.tree.leaves(args))
-        small, large = on_host(parcel.small), iter([on_host(x) for x in parcel.large])
+        return _unpacked(compiled(_parcelled(kernel), *args)(*jax.tree.leaves(args)), lead)
+
+
+def call_each(kernel: Kernel, first: Any, each: Any, last: Any) -> Any:
+    """`call(kernel, first, item, last)` for each item along the leaves' first axis, stacked."""
+    leaves, structure = jax.tree.flatten(each)
+    items, (before, after) = list(zip(*leaves, strict=True)), map(jax.tree.leaves, (first, last))
+    with standard():
+        program = compiled(_parcelled(kernel), first, structure.unflatten(items[0]), last)
+        parcels = [program(*before, *item, *after) for item in items]
+    return _unpacked(jax.tree.map(lambda *x: np.stack(x), *parcels), (len(items),))
+
+
+def _unpacked(parcel: _Parcel, lead: tuple[int, ...]) -> Any:
+    small, large = on_host(parcel.small), map(on_host, parcel.large)
+    cut = lambda start, end, dtype: small[..., start:end].astype(dtype)
     return parcel.structure.unflatten(
         [
-            (next(large) if start is None else small[start:end].astype(dtype)).reshape(lead + shape)
+            (next(large) if start is None else cut(start, end, dtype)).reshape(lead + shape)
             for start, end, shape, dtype in parcel.places
         ]
     )

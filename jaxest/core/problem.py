@@ -110,10 +110,14 @@ class Problem(HoldsCode):
     @property
     def parts(self) -> int:
         """Into how many brief parts the host divides a pass for the Hessian."""
-        size, form = self.layout.free_size, self.form
-        cost = self.rows * max(form.row_cost, form.row_work) * (size + 1)
-        wanted = max(cost // _PART_COST, _FEW_PARTS * (self.blocks >= _MANY_BLOCKS))
-        return max(min(wanted, self.blocks, _TAPE // size**2 // _FEW_PARTS), 1)
+        wanted = max(self.pass_cost // _PART_COST, _FEW_PARTS * (self.blocks >= _MANY_BLOCKS))
+        return max(min(wanted, self.blocks, _TAPE // self.layout.free_size**2 // _FEW_PARTS), 1)
+
+    @property
+    def pass_cost(self) -> int:
+        """About how many numbers a pass for the Hessian computes."""
+        form, rows = self.form, self.rows if self.form.rowwise else 1
+        return rows * max(form.row_cost, form.row_work) * (self.layout.free_size + 1)
 
     @property
     def _least_rows(self) -> int:

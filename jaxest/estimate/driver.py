@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxest._runtime.batch import Batch, put, take
-from jaxest._runtime.kernels import Kernel, call
+from jaxest._runtime.kernels import Kernel, call, call_each
 from jaxest._runtime.lanes import is_accelerator, local_devices, progress_bar
 from jaxest._runtime.tracing import tracing
 from jaxest.core.layout import Layout
@@ -22,6 +22,7 @@ from jaxest.optimize.control import for_each
 
 # Beyond these, the whole procedure is compiled: that takes seconds, and then runs twice as fast.
 _FEW_PROBLEMS, _MOST_PROBLEMS = 64, 2048
+_ONE_BY_ONE = 12  # so few brief climbs on one dataset do not repay a kernel for many
 _MOST_WORK = 1 << 19  # numbers in a pass over more than a few datasets
 _MOST_REFIT_WORK = 1 << 22  # or over refits of one, which are seldom asked for twice
 
@@ -29,10 +30,14 @@ _MOST_REFIT_WORK = 1 << 22  # or over refits of one, which are seldom asked for 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Hosted:
-    """Members of a batch, for a procedure on the host. Without `members`, the batch's only one."""
+    """Members of a batch, for a procedure on the host. Without `members`, the batch's only one.
+
+    Members that are `alike` are all that one, and use its compiled code in turn.
+    """
 
     members: np.ndarray | None
     batch: Batch[Problem] = dataclasses.field(metadata={"static": True})
+    alike: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def layout(self) -> Layout:
@@ -51,6 +56,8 @@ class Hosted:
         if (members := self.members) is None:
             return call(kernel, self.batch.groups[0], each, shared)
         each = _problems_first(each, len(members))
+        if self.alike:
+            return _problems_last(call_each(kernel, self.batch.groups[0], each, shared))
         return _problems_last(self.batch.map(kernel, members, each, shared, repeated=True))
 
 
@@ -76,25 +83,34 @@ def drive(
     shared: Any,
     needed: Any = None,
     progress: bool | None = False,
+    scale: int = 0,
 ) -> Any:
-    """As `batch.map`, or with `needed` as `batch.update`. Only rounding depends on the driver."""
-    if not _suits_host(batch, len(members)):
+    """As `batch.map`, or with `needed` as `batch.update`. Only rounding depends on the driver.
+
+    Work that is part of a call on `scale` items shares that call's driver and compiled code.
+    """
+    items = np.arange(len(members)) if needed is None or tracing() else np.flatnonzero(needed)
+    count = max(len(items), scale or len(members))
+    if not len(items):
+        return each
+    if not _suits_host(batch, count):
         if needed is None:
             return batch.map(procedure, members, each, shared, progress)
         return batch.update(needed, procedure, members, each, shared, progress)
-    items = np.arange(len(members)) if needed is None else np.flatnonzero(needed)
-    if not len(items):
-        return each
-    with batch.compiling_for(len(members)), np.errstate(all="ignore"):
-        if len(members) == 1 and type(batch) is Batch:
-            found = procedure(Hosted(None, batch.member(members[0])), take(each, 0), shared)
-            return jax.tree.map(lambda x: np.asarray(x)[None], found)
-        with progress_bar(len(items), procedure.__name__, bool(progress)) as bar:
-            found = procedure(
-                Hosted(members[items], batch), _problems_last(take(each, items)), shared
+    plain = type(batch) is Batch
+    alike = plain and batch.is_one and count <= _ONE_BY_ONE and batch.is_brief(1)
+    with batch.compiling_for(1 if alike else count), np.errstate(all="ignore"):
+        if plain and count == 1:
+            alone = Hosted(None, batch.member(members[items[0]]))
+            found = take(
+                jax.tree.map(np.asarray, procedure(alone, take(each, items[0]), shared)), None
             )
-            bar.update(len(items))
-    found = jax.tree.map(np.array, _problems_first(found, len(items)))
+        else:
+            with progress_bar(len(items), procedure.__name__, bool(progress)) as bar:
+                hosted = Hosted(members[items], batch, alike)
+                found = procedure(hosted, _problems_last(take(each, items)), shared)
+                bar.update(len(items))
+            found = jax.tree.map(np.array, _problems_first(found, len(items)))
     return found if needed is None else put(each, items, found)
 
 

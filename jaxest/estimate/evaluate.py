@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -14,7 +15,8 @@ from jaxest.optimize.certificate import rounding_of
 from jaxest.optimize.control import per_problem
 from jaxest.optimize.derivatives import Local, slopes_along
 
-_POINTS = 8  # the host asks for values at this many points at a time, so that one kernel serves
+_POINTS = 64  # the host asks for values at up to so many points at a time, so one kernel serves
+_NOISE_POINTS = 6
 
 
 def expansion(problem: Problems, sampled: Any, point: Any, basis: Any) -> Local:
@@ -44,13 +46,16 @@ def _expand_part(problem: Problem, stride: Stride, shared: tuple[Array, Array]) 
 def objectives(problem: Problems, points: Any) -> Any:
     """The objective at each of a stack of points."""
     if isinstance(problem, Problem):
-        return _objectives(problem, points, None)
+        return lax.map(lambda free: problem.objective(problem.params(free)), points)
     padded = np.resize(points, (-(-len(points) // _POINTS), _POINTS, *points.shape[1:]))
-    return np.concatenate([problem.run(_objectives, some) for some in padded])[: len(points)]
+    counts = np.minimum(len(points) - _POINTS * np.arange(len(padded)), _POINTS)
+    parts = [problem.run(_objectives, *some) for some in zip(padded, counts, strict=True)]
+    return np.concatenate(parts)[: len(points)]
 
 
-def _objectives(problem: Problem, points: Array, _: None) -> Array:
-    return lax.map(lambda free: problem.objective(problem.params(free)), points)
+def _objectives(problem: Problem, points: Array, count: Array) -> Array:
+    store = lambda k, values: values.at[k].set(problem.objective(problem.params(points[k])))
+    return lax.fori_loop(0, count, store, jnp.zeros(len(points)))
 
 
 def noise_at(problem: Problems, point: Any) -> Any:
@@ -58,7 +63,7 @@ def noise_at(problem: Problems, point: Any) -> Any:
     xp, logarithmic = namespace(), problem.layout.logarithmic
     if not logarithmic.any():
         return xp.zeros_like(point[0])
-    steps = th.NOISE_STEP * np.arange(_POINTS - 2)[:, None] * logarithmic
+    steps = th.NOISE_STEP * np.arange(_NOISE_POINTS)[:, None] * logarithmic
     values = objectives(problem, point + per_problem(steps, point))
     # A second difference has the errors of four values.
     noise = abs(xp.diff(values, 2, 0)).max(0) / 4 - rounding_of(values[0])

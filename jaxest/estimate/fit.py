@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxest._runtime.batch import Batch, take
+from jaxest._runtime.batch import Batch, put, take
 from jaxest._runtime.kernels import call_current
 from jaxest._runtime.tracing import is_tracer, namespace, tracing
 from jaxest.core.data.faults import count_missing
@@ -18,16 +18,20 @@ from jaxest.core.links import wald_interval
 from jaxest.core.problem import Problem
 from jaxest.core.tables import Page, Result, tidy
 from jaxest.estimate.checks import Checks, checks_at, refuse_dense
+from jaxest.estimate.optima import REFUSED, Optima
 from jaxest.estimate.optimiser import factorise
+from jaxest.estimate.pipeline import Run
 from jaxest.estimate.restarts import Restarts
 from jaxest.estimate.solution import (
     STATUS_OF,
     Mark,
     Reason,
+    Settings,
     Solution,
     Status,
     among,
     default_tolerance,
+    restarted,
 )
 from jaxest.estimate.verdict.messages import describe
 
@@ -60,6 +64,7 @@ class Fit(Result):
     method: str = _static("maximum likelihood")
     errors: str = _static("the observed information")
     source: Source | None = _static(None)
+    optima: Optima | None = None
 
     @property
     def layout(self) -> Layout:
@@ -241,11 +246,61 @@ class Fit(Result):
     @property
     def restarts(self) -> Restarts:
         """Where each start ended."""
-        attempts = self.attempts
-        if attempts is None:
+        attempts: Any = self.attempts
+        if attempts is None and self.optima is not None:
+            attempts = self.optima.with_own(self.solution)
+            if not (self.batched or tracing()):
+                found = take(attempts._replace(starts=None), attempts.reached > 0)
+                attempts = found._replace(starts=attempts.starts)
+        elif attempts is None:
             axis = self.solution.reason.ndim
             attempts = jax.tree.map(lambda x: namespace().expand_dims(x, axis), self.solution)
         return Restarts(attempts, self.solution.objective, self.layout)
+
+    @property
+    def restart_option(self) -> int | None:
+        """The `restarts=` that repeats this fit's procedure."""
+        if self.attempts is not None:
+            return self.attempts.reason.shape[-1]
+        return 1 if self.optima is None else None
+
+    @property
+    def improvable(self) -> Any:
+        """Whether a higher maximum was found than the one that your own start led to."""
+        if self.optima is None or not self.optima.reached.any():
+            return np.zeros(self.solution.reason.shape, bool)[()]
+        return self.optima.above(self.solution) >= 0
+
+    @property
+    def better(self) -> "Fit | None":
+        """The fit at that higher maximum, or None. In a batch, the other fits stay as they are."""
+        if self.optima is None or not self.improvable.any():
+            return None
+        self.require_unchanged()
+        place = self.optima.above(self.solution)[..., None, None]
+        free = np.take_along_axis(self.optima.free, place, -2)[..., 0, :]
+        return dataclasses.replace(self.climbed_from(free, self.improvable), optima=self.optima)
+
+    def climbed_from(self, free: Any, chosen: Any) -> "Fit":
+        """The fit with the `chosen` datasets maximised again, from these free coordinates."""
+        stacked = (self.solution, free) if self.batched else take((self.solution, free), None)
+        (solution, free), datasets = stacked, np.flatnonzero(chosen)
+        run = Run(self.problems, datasets, Settings())
+        found = run.solve(restarted(take(solution, datasets), free[datasets]))
+        solution = solution._replace(basis=None, factor=None) if found.basis is None else solution
+        solution = put(solution, datasets, found)
+        problems, solution = run.conclude(found)[0], solution if self.batched else take(solution, 0)
+        return Fit(problems, solution, method=self.method, source=self.source)
+
+    def offer(self) -> str:
+        """What to say of a higher maximum, for a single fit that is `improvable`."""
+        assert self.optima is not None
+        ends = Restarts(self.optima, self.solution.objective, self.layout)
+        other = ends.describe(self.optima.above(self.solution))
+        return (
+            f"Your start led to a local maximum. Another is {other}. "
+            "Use fit.better for that one, or restarts=1 to keep this one without looking."
+        )
 
     def conf_int(self, *, level: float = 0.95) -> dict[str, Any]:
         """Wald intervals by name, formed on the scale on which each element is unbounded.
@@ -275,10 +330,13 @@ class Fit(Result):
 
     def __getitem__(self, index: int) -> "Fit":
         index = range(len(self))[int(index)]
-        solution, attempts, history = take((self.solution, self.attempts, self.history), index)
+        parts = self.solution, self.attempts, self.history, self.optima
+        solution, attempts, history, optima = take(parts, index)
         source = self.source and Source(self.source.data, index)
         problems = self.problems.member(index)
-        member = Fit(problems, solution, attempts, history, self.method, self.errors, source)
+        member = Fit(
+            problems, solution, attempts, history, self.method, self.errors, source, optima
+        )
         if index in self._messages:
             member.__dict__["_message"] = self._messages[index]
         return member
@@ -332,9 +390,21 @@ class Fit(Result):
         ]
         if self.problems.groups[0].form.accepts_missing:
             notes += count_missing(self.problems.groups[0])
-        if self.attempts is not None:
-            notes.append(self.restarts.sentence())
+        notes += self._search_notes()
         return Page(title, table, [*notes, f"{self.status.name}. {self.message}"])
+
+    def _search_notes(self) -> list[str]:
+        starts = 0 if self.optima is None else self.optima.starts
+        notes = [self.restarts.sentence()] if starts > 1 or self.attempts is not None else []
+        if starts == 1:
+            notes.append(
+                "The objective is concave along every line tried, so this is its only maximum."
+            )
+        if starts == REFUSED:
+            notes.append(
+                "The model raised an error at other starts, so a higher maximum may exist."
+            )
+        return notes + ([self.offer()] if self.improvable else [])
 
     def _batch_page(self, title: str) -> Page:
         converged = np.asarray(self.converged)
@@ -351,6 +421,8 @@ class Fit(Result):
         }
         table = tidy(self.layout.names, **{name: x.filled(np.nan) for name, x in columns.items()})
         notes = [f"{counts}.", "The table describes the finite estimates of the converged fits."]
+        if count := np.sum(self.improvable):
+            notes.append(f"{count:,} have a higher maximum than their start led to: see .better.")
         return Page(f"{title}, {len(self):,} datasets", table, notes)
 
 

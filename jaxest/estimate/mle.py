@@ -1,5 +1,6 @@
 """Maximum likelihood."""
 
+import numbers
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from jaxest.core.keys import key_data
 from jaxest.core.model import Model
 from jaxest.estimate.fit import Fit, Source
 from jaxest.estimate.pipeline import Run
+from jaxest.estimate.search.rule import searched
 from jaxest.estimate.solution import (
     MAX_ITER,
     Reason,
@@ -47,14 +49,15 @@ def mle(
     """Maximise the likelihood, and judge the result.
 
     Args:
-        model: A `jx.Model`. Its set parameters are the start; unset ones come from the data.
+        model: A `jx.Model`. Where parameters are unset, the fit searches for the highest maximum.
+            A start that is set keeps its own, and the fit warns if it sees a higher one.
         data: An array, a dict or tuple of arrays, or a data frame, with rows on the first axis.
         weights: How often each row occurs, or the name of a column that says so.
         fixed: Names such as "shape" or "beta[0]" to hold at the model's values.
         prior: Distributions by name. The fit is then the posterior mode.
         missing: "drop" leaves out rows with NaN in a column that the model reads.
-        restarts: The number of starts. All are kept in `fit.restarts`.
-        key: A JAX key or an integer seed for the restarts.
+        restarts: One turns the search off. More are starts to add to it, kept in `fit.restarts`.
+        key: A JAX key or an integer seed for the search and the restarts.
         batched: True if the data and weights have a leading axis of datasets or are lists; or
             which of "data", "model" and "weights" do.
         max_iter: The most steps to take; 4,000 by default.
@@ -91,7 +94,7 @@ def prepare(
 ) -> Run:
     """Check the options that every fitting verb shares."""
     form = intake.batch.groups[0].form
-    restarts = form.restarts if restarts is None else restarts
+    given, restarts = restarts, form.restarts if restarts is None else restarts
     check_count("restarts", restarts)
     check_count("max_iter", max_iter, 0)
     if tol is not None and not tol >= 0:
@@ -106,7 +109,10 @@ def prepare(
         restarts > 1,
         optimizer,
     )
-    return Run(intake.batch, intake.members, settings, int(restarts), progress)
+    run = Run(intake.batch, intake.members, settings, int(restarts), progress)
+    run.unset = None if given == 1 else searched(form, restarts, max_iter, run.rule)
+    run.key = key_data(key if isinstance(key, numbers.Integral) or not tracing() else None)
+    return run
 
 
 def assemble(intake: Intake, run: Run, solution: Solution, method: str, history: Any = None) -> Fit:
@@ -114,27 +120,40 @@ def assemble(intake: Intake, run: Run, solution: Solution, method: str, history:
     if history is not None and run.restarts > 1:
         history = history[run.winners(solution)]
     batch, best, attempts = run.conclude(solution)
+    optima = run.optima
     if intake.size is None:
-        best, attempts, history = take((best, attempts, history), 0)
+        best, attempts, history, optima = take((best, attempts, history, optima), 0)
     source = None if tracing() else Source(snapshot(intake.data, intake.copies))
-    return Fit(batch, best, attempts, history, method, source=source)
+    return Fit(batch, best, attempts, history, method, source=source, optima=optima)
 
 
 def announce(fit: Fit) -> Fit:
     """Outside a trace, raise on a single fit's bad input, and warn once of anything irregular."""
-    if tracing() or all_regular(fit.solution):
+    if tracing():
         return fit
+    parts = [] if all_regular(fit.solution) else [_irregularity(fit)]
+    if np.any(improvable := fit.improvable):
+        first = int(np.argmax(improvable))
+        parts.append(
+            f"In {improvable.sum():,} of the fits, the first being number {first}, the start led "
+            "to a lower maximum than another that was found. See .improvable and .better."
+            if fit.batched
+            else fit.offer()
+        )
+    if parts:
+        warnings.warn(" ".join(parts), EstimationWarning, stacklevel=3)
+    return fit
+
+
+def _irregularity(fit: Fit) -> str:
     if fit.batched:
         first = int(np.argmax(fit.status != Status.MAXIMUM))
         counts = ", ".join(f"{count:,} {name}" for name, count in fit.status_counts().items())
-        text = f"Not every fit is a regular maximum: {counts}. See .status, and .message[{first}]."
-    elif fit.solution.reason in (Reason.BAD_DATA, Reason.BAD_START):
+        return f"Not every fit is a regular maximum: {counts}. See .status, and .message[{first}]."
+    if fit.solution.reason in (Reason.BAD_DATA, Reason.BAD_START):
         raise DataError(fit.message)
-    elif fit.solution.reason == Reason.NO_VALUE and (
+    if fit.solution.reason == Reason.NO_VALUE and (
         rows := impossible_rows(fit.problems.groups[0], fit.solution)
     ):
         raise DataError(rows)
-    else:
-        text = f"{fit.status.name}. {fit.message}"
-    warnings.warn(text, EstimationWarning, stacklevel=3)
-    return fit
+    return f"{fit.status.name}. {fit.message}"

@@ -23,7 +23,7 @@ from jaxest.optimize.newton.state import BOLD, CAUTIOUS, Iterate, Options, Outco
 from jaxest.optimize.newton.step import maximise
 
 _PILOT, _FIRST, _SECOND, _THIRD, _DONE = range(5)
-_FIRST_ORDER_SIZE = 100  # beyond this many parameters, L-BFGS does the travelling
+FIRST_ORDER_SIZE = 100  # beyond this many parameters, L-BFGS does the travelling
 _HANDOVER_GAIN, _LIGHT_GAIN = 1e-4, 1e-7  # it stops at these, before Newton's or Krylov's finish
 
 
@@ -57,15 +57,28 @@ def _evaluated(problem: Problem, solution: Solution, _: None) -> Solution:
     return moved(problem, solution, solution.free, value, reason, jnp.zeros((0, 0)))
 
 
+def _approaches(problem: Problems, settings: Settings) -> bool:
+    return settings.optimizer is not None or problem.layout.free_size > FIRST_ORDER_SIZE
+
+
+def _pilots(problem: Problems) -> bool:
+    return problem.blocks >= th.PILOT_BLOCKS * th.PILOT_STRIDE
+
+
+def is_plain(problem: Problem, settings: Settings) -> bool:
+    """Whether `optimise` treats a new start as it does an earlier solution."""
+    return not (_approaches(problem, settings) or _pilots(problem))
+
+
 def optimise(problem: Problems, start: Solution | Array, settings: Settings) -> Solution:
     """Newton's method, after a cheaper approach where there are many rows or parameters."""
     solution, layout = started(problem, start, settings), problem.layout
     fresh = not isinstance(start, Solution)
     if layout.free_size == 0:
         return problem.run(_evaluated, solution)
-    if fresh and (settings.optimizer is not None or layout.free_size > _FIRST_ORDER_SIZE):
+    if fresh and _approaches(problem, settings):
         solution = problem.run(_approach, solution, (settings, _HANDOVER_GAIN))
-    piloted = fresh and problem.blocks >= th.PILOT_BLOCKS * th.PILOT_STRIDE
+    piloted = fresh and _pilots(problem)
     before = Iterate.before(solution.free)
     attempts = _Attempts(before.streak + (_PILOT if piloted else _FIRST), solution.free, before)
     attempt = lambda attempts, given: _attempt(settings.tol, piloted, attempts, *given)

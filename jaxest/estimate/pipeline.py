@@ -12,8 +12,13 @@ from jaxest._runtime.tracing import namespace, tracing
 from jaxest.core.problem import Problem
 from jaxest.estimate.driver import Procedure, drive
 from jaxest.estimate.implicit import attach
-from jaxest.estimate.optimiser import optimise, optimise_without_hessian, relabel
+from jaxest.estimate.optima import Optima, standing
+from jaxest.estimate.optimiser import is_plain, optimise, optimise_without_hessian, relabel
 from jaxest.estimate.refine import refined
+from jaxest.estimate.search.highest import highest
+from jaxest.estimate.search.multistart import Multistart
+from jaxest.estimate.search.rule import Rule, current_rule
+from jaxest.estimate.search.spurious import spurious
 from jaxest.estimate.solution import (
     DENSE_LIMIT,
     LIGHT_SIZE,
@@ -23,7 +28,7 @@ from jaxest.estimate.solution import (
     all_regular,
     among,
 )
-from jaxest.estimate.starts import seek
+from jaxest.estimate.starts import begin, seek
 from jaxest.estimate.verdict.continuation import diagnose
 from jaxest.estimate.verdict.valley import follow_valley
 from jaxest.optimize import thresholds as th
@@ -33,18 +38,35 @@ _PASSES, _SEARCH_PASSES = 16, 256
 
 @dataclasses.dataclass
 class Run:
-    """Fits in progress: `restarts` consecutive items for each of the `datasets` of a batch."""
+    """Fits in progress: `restarts` consecutive items for each of the `datasets` of a batch.
+
+    Attributes:
+        unset: Marks the free coordinates left to the search, which has `key`. None if it has none.
+        handicap: For each item, by how much it must be the highest to win.
+        scale: The number of items in the run that this one is a part of.
+    """
 
     batch: Batch[Problem]
     datasets: np.ndarray
     settings: Settings
     restarts: int = 1
     progress: bool | None = False
+    unset: np.ndarray | None = None
+    key: Any = None
+    handicap: Any = 0
+    scale: int = 0
+    rule: Rule = dataclasses.field(default_factory=current_rule)
 
     def __post_init__(self) -> None:
         self.members = np.repeat(self.datasets, self.restarts)
+        self.scale = self.scale or len(self.members)
         self.problem = self.batch.groups[0]
         self.careful = self.problem.careful
+        self.optima: Optima | None = None
+
+    def part(self, rows: np.ndarray) -> "Run":
+        """The same run on some of its datasets."""
+        return dataclasses.replace(self, datasets=self.datasets[rows], unset=None)
 
     def _problems(self) -> Batch[Problem]:
         batch = lax.stop_gradient(self.batch) if tracing() else self.batch
@@ -56,19 +78,19 @@ class Run:
 
     def map(self, kernel: Any, each: Any, shared: Any, passes: int = _PASSES) -> Any:
         """Map a kernel that makes about so many passes over its data."""
-        with self.batch.compiling_for(len(self.members), passes):
+        with self.batch.compiling_for(self.scale, passes):
             return self._problems().map(kernel, self.members, each, shared, self.progress)
 
     def update(self, needed: Any, kernel: Any, solution: Solution) -> Solution:
-        with self.batch.compiling_for(len(self.members), _SEARCH_PASSES):
+        with self.batch.compiling_for(self.scale, _SEARCH_PASSES):
             return self._problems().update(
                 needed, kernel, self.members, solution, self.settings, self.progress
             )
 
     def drive(self, procedure: Procedure, start: Any, needed: Any = None) -> Solution:
         """Run a procedure from `start`: on every item, or on those `needed`."""
-        problems = self._problems()
-        return drive(procedure, problems, self.members, start, self.settings, needed, self.progress)
+        given = self._problems(), self.members, start, self.settings
+        return drive(procedure, *given, needed, self.progress, self.scale)
 
     @property
     def light(self) -> bool:
@@ -93,12 +115,29 @@ class Run:
             certain = not tracing() and (start.reason != Reason.UNFINISHED).all()
             if certain or self.problem.layout.free_size > DENSE_LIMIT:
                 return start
+        search = self._search()
+        if search and not isinstance(start, Solution) and is_plain(self.problem, self.settings):
+            start = self.map(
+                begin, start, self.settings
+            )  # so that the search shares the next kernel
         solution = self.drive(optimise, start)
-        if not (tracing() or self.relabels) and all_regular(solution):
-            return solution
+        if search is None:
+            return self.finish(solution, like, relabelled)
+        solution, self.optima = highest(self, search, solution, like, relabelled)
+        return solution
+
+    def _search(self) -> Multistart | None:
+        if self.unset is None:
+            return None
+        search = Multistart(self._problems(), self.settings, self.unset, self.key, self.scale)
+        return search if search.affordable(0) else None
+
+    def finish(self, solution: Solution, like: Any, relabelled: bool) -> Solution:
+        """Settle the verdicts of first climbs."""
         if self.problem.layout.free_size == 0:
             return solution
-
+        if not (tracing() or self.relabels or self.restarts > 1) and all_regular(solution):
+            return solution
         lost = (solution.reason == Reason.NO_VALUE) | (
             (solution.reason == Reason.NO_SLOPE) & (solution.objective < -th.OVERFLOWING)
         )
@@ -115,13 +154,25 @@ class Run:
         level = solution.reason == Reason.LEVEL
         needed = blocked | among(solution.reason, Reason.KINKED, Reason.STALLED)
         if tracing() or self.restarts == 1:
-            return self.drive(diagnose, solution, needed | level | (again & tracing()))
+            return self._sifted(
+                self.drive(diagnose, solution, needed | level | (again & tracing()))
+            )
         # A level restart will rise no further, so it needs a diagnosis only if it is the best.
-        while needed.any() or level[self.winners(solution)].any():
-            needed[self.winners(solution)] |= level[self.winners(solution)]
-            solution = self.drive(diagnose, solution, needed)
+        while True:
+            solution = self._sifted(self.drive(diagnose, solution, needed))
             level, needed = level & ~needed, np.zeros_like(needed)
-        return solution
+            for best in self.winners(solution), self.winners(solution, 0):
+                needed[best] |= level[best]
+            if not needed.any():
+                return solution
+
+    def _sifted(self, solution: Solution) -> Solution:
+        """The solution with its spurious maxima marked."""
+        if self.restarts == 1 or not self.rule.enabled:
+            return solution
+        aside = spurious(self._problems(), self.members, solution, self.restarts)
+        reason = namespace().where(aside, Reason.SPURIOUS, solution.reason)
+        return solution._replace(reason=reason.astype(np.int32))
 
     def _through_valleys(self, solution: Solution) -> Solution:
         creeping = (solution.reason == Reason.EXHAUSTED) & (
@@ -132,16 +183,10 @@ class Run:
     def _by_dataset(self, x: Any) -> Any:
         return x.reshape(len(self.datasets), self.restarts, *x.shape[1:])
 
-    def winners(self, solution: Solution) -> Any:
-        """The best item of each dataset. Collapsed restarts count only if there is no other."""
-        xp = namespace()
-        failed = among(solution.reason, Reason.NO_VALUE, Reason.BAD_DATA, Reason.BAD_START)
-        score = xp.where(solution.reason == Reason.UNBOUNDED, -1e300, solution.objective)
-        score = xp.where(failed | xp.isnan(score), -np.inf, score)
-        # Of restarts that end at the same height, one with a verdict is the better.
-        judged = among(solution.reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE, Reason.RUNS_OFF)
-        score = score + th.GAIN * judged
-        return np.arange(len(self.datasets)) * self.restarts + self._by_dataset(score).argmax(1)
+    def winners(self, solution: Solution, handicap: Any = None) -> Any:
+        """The best item of each dataset."""
+        merit = standing(solution) - (self.handicap if handicap is None else handicap)
+        return np.arange(len(self.datasets)) * self.restarts + self._by_dataset(merit).argmax(1)
 
     def conclude(self, solution: Solution) -> tuple[Batch[Problem], Solution, Solution | None]:
         """The problems as solved, each one's best solution, and all its restarts."""

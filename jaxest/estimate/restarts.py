@@ -8,16 +8,22 @@ import numpy as np
 from jaxest._runtime.tracing import namespace
 from jaxest.core.layout import Layout
 from jaxest.core.tables import Page, Result
+from jaxest.estimate.optima import Optima
 from jaxest.estimate.solution import STATUS_OF, Reason, Solution, Status, among
+from jaxest.optimize import thresholds as th
 
-_SAME_HEIGHT = 1e-5
+_NAMED_VALUES, _NAMED_ENDS = 8, 3  # how many a sentence lists
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Restarts(Result):
-    """Each attribute has an axis of restarts, after that of the datasets in a batch."""
+    """Where the starts ended. Each attribute has an axis of ends, after a batch's axis.
 
-    attempts: Solution
+    With `restarts=` there is one for each start. The default search keeps only the few highest
+    distinct ends, and counts in `reached` the starts that came to each.
+    """
+
+    attempts: Solution | Optima
     best: Any
     layout: Layout
 
@@ -35,18 +41,46 @@ class Restarts(Result):
         return self.layout.unravel(self.attempts.values)
 
     @property
+    def reached(self) -> Any:
+        """How many starts came to each end."""
+        return getattr(self.attempts, "reached", np.ones(self.loglik.shape, int))
+
+    @property
+    def starts(self) -> Any:
+        """How many starts were climbed."""
+        return np.maximum(getattr(self.attempts, "starts", 0), self.reached.sum(-1))
+
+    @property
     def reached_best(self) -> Any:
-        """How many restarts ended as high as the chosen one."""
-        return (abs(self.attempts.objective - self.best[..., None]) < _SAME_HEIGHT).sum(-1)
+        """How many starts ended as high as the chosen one."""
+        with np.errstate(invalid="ignore"):
+            same = abs(self.attempts.objective - self.best[..., None]) < th.SAME_OPTIMUM
+        return (same * self.reached).sum(-1)
 
     @property
     def optima(self) -> np.ndarray:
         """The distinct heights of the maxima that one dataset's restarts found, highest first."""
         if self.loglik.ndim > 1:
             raise ValueError("Optima are listed for one dataset: use fit[i].restarts.optima.")
-        found = among(self.attempts.reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE, Reason.LEVEL)
-        heights = np.sort(np.asarray(self.attempts.objective)[found])[::-1]
-        return heights[np.diff(heights, prepend=np.inf) < -_SAME_HEIGHT]
+        ends = self._distinct(
+            Reason.PEAK, Reason.LIMIT, Reason.RIDGE, Reason.LEVEL, Reason.SPURIOUS
+        )
+        return np.asarray(self.attempts.objective)[ends]
+
+    def _distinct(self, *reasons: Reason) -> np.ndarray:
+        """The ends with these reasons, highest first. Of copies, which are as high, only one."""
+        heights = np.asarray(self.attempts.objective)
+        ends = np.flatnonzero(among(self.attempts.reason, *reasons) & (self.reached > 0))
+        ends = ends[np.argsort(-heights[ends], kind="stable")]
+        return ends[np.diff(heights[ends], prepend=np.inf) < -th.SAME_OPTIMUM]
+
+    def describe(self, end: int) -> str:
+        """The height and the place of an end, in words."""
+        free = np.flatnonzero(~self.layout.held)
+        values = [f"{self.layout.names[k]} = {self.attempts.values[end, k]:.4g}" for k in free]
+        place = ", ".join(values[:_NAMED_VALUES] + ["..."] * (len(values) > _NAMED_VALUES))
+        gap = self.attempts.objective[end] - self.best
+        return f"{abs(gap):.3g} {'higher' if gap > 0 else 'lower'} at {place}"
 
     def __len__(self) -> int:
         return self.loglik.shape[-1]
@@ -55,11 +89,26 @@ class Restarts(Result):
         return self.summary()
 
     def sentence(self) -> str:
-        text = f"{self.reached_best} of {len(self)} starts reached this optimum."
-        others = [f"{x:.8g}" for x in self.optima if abs(x - self.best) >= _SAME_HEIGHT]
-        collapsed = int(np.sum(self.attempts.reason == Reason.UNBOUNDED))
-        text += f" Other optima: {', '.join(others[:5])}." if others else ""
-        return text + (f" {collapsed} collapsed." if collapsed else "")
+        heights, reason = self.attempts.objective, self.attempts.reason
+        lower = lambda ends: ends[heights[ends] < self.best - th.SAME_OPTIMUM]
+        maxima = lower(self._distinct(Reason.PEAK, Reason.LIMIT, Reason.RIDGE))
+        close = heights[maxima] > self.best - th.RIVAL
+        aside = self._distinct(Reason.SPURIOUS)
+        lists = {
+            "A rival within the 95% cut-off is {}.": maxima[close],
+            "Set aside as spurious, since it rests on a few rows: a maximum {}.": aside[
+                heights[aside] > self.best + th.SAME_OPTIMUM
+            ],
+        }
+        parts = [f"{self.reached_best} of {self.starts} starts reached this optimum."]
+        parts += [
+            text.format(self.describe(k)) for text, x in lists.items() for k in x[:_NAMED_ENDS]
+        ]
+        if others := [f"{x:.8g}" for x in heights[maxima[~close][:_NAMED_ENDS]]]:
+            parts.append(f"Other optima: {', '.join(others)}.")
+        if collapsed := self.reached[reason == Reason.UNBOUNDED].sum():
+            parts.append(f"{collapsed} collapsed.")
+        return " ".join(parts)
 
     def _page(self) -> Page:
         places = np.indices(self.loglik.shape).reshape(self.loglik.ndim, -1)
@@ -69,6 +118,8 @@ class Restarts(Result):
             "loglik": np.ravel(self.loglik),
             "status": [Status(s).name for s in np.ravel(self.status)],
         }
+        if isinstance(self.attempts, Optima):
+            table["starts"] = np.ravel(self.reached)
         values = np.reshape(self.attempts.values, (-1, self.layout.size))
         table |= dict(zip(self.layout.names, values.T, strict=True))
         return Page("Restarts", table, [self.sentence()] if len(places) == 1 else [])

@@ -20,7 +20,7 @@ DENSE_LIMIT = 5000  # the solver holds about twenty matrices of this order, 4 GB
 
 
 class Status(IntEnum):
-    """The verdict on a fit. It is local, and the first that applies wins."""
+    """The verdict on a fit. The first that applies wins."""
 
     NOT_FINITE = 0
     NO_FINITE_MAXIMUM = 1
@@ -54,6 +54,7 @@ class Reason(IntEnum):
     BAD_M_STEP = 15
     SHORT_OF_PEAK = 16
     INEXACT = 17
+    SPURIOUS = 18  # a peak that was set aside
 
 
 def _statuses() -> np.ndarray:
@@ -63,7 +64,7 @@ def _statuses() -> np.ndarray:
     table[[Reason.UNBOUNDED, Reason.RUNS_OFF]] = Status.NO_FINITE_MAXIMUM
     table[Reason.LIMIT] = Status.BOUNDARY
     table[Reason.RIDGE] = Status.NOT_IDENTIFIED
-    table[Reason.PEAK] = Status.MAXIMUM
+    table[[Reason.PEAK, Reason.SPURIOUS]] = Status.MAXIMUM
     return table
 
 
@@ -131,6 +132,19 @@ class Settings:
 def all_regular(solution: Solution) -> bool:
     """Whether every fit is at a regular peak."""
     return not np.count_nonzero(solution.reason - int(Reason.PEAK))
+
+
+def restarted(old: Solution, free: Any) -> Solution:
+    """Starts at `free`, for the problems that `old` solved."""
+    free = free.astype(old.free.dtype)
+    return old._replace(
+        origin=free,
+        free=free,
+        basis=None,
+        factor=None,
+        reason=np.full_like(old.reason, Reason.UNFINISHED),
+        iterations=np.zeros_like(old.iterations),
+    )
 
 
 def moved(

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxest.core.data.padding import bucket
+from jaxest.core.data.sampling import strata
 from jaxest.core.hooks import started
 from jaxest.core.keys import key_for
 from jaxest.core.problem import Problem, weighted_sum
@@ -24,9 +25,7 @@ def _typical_rows(problem: Problem) -> object:
     if not problem.form.rowwise:
         return problem.data()
     count = min(bucket(problem.rows), _START_ROWS)
-    # One row from each stratum. An irregular offset keeps clear of patterns in the row order.
-    offsets = 0.5 if count >= problem.rows else (np.arange(count) * 0.6180339887 + 0.5) % 1
-    targets = (np.arange(count) + offsets) / count
+    targets = (np.arange(count) + 0.5) / count if count >= problem.rows else strata(count)
     rows: Any
     if problem.weights is None:
         rows = (targets * (problem.rows if problem.length is None else problem.length)).astype(int)

@@ -11,14 +11,16 @@ from scipy.special import chdtrc
 
 from jaxest._runtime.batch import take
 from jaxest._types import Data, Numeric, PyTree, Seed
+from jaxest.core.data.intake import Intake
 from jaxest.core.errors import DataError, check_count, listing
 from jaxest.core.keys import key_data
 from jaxest.core.layout import Layout
 from jaxest.core.problem import Problem
 from jaxest.core.tables import Page, Result
 from jaxest.estimate.fit import Fit
-from jaxest.estimate.pipeline import Run
-from jaxest.estimate.solution import Mark, Settings, Solution
+from jaxest.estimate.mle import prepare
+from jaxest.estimate.search.rule import Rule, following
+from jaxest.estimate.solution import MAX_ITER, Mark, Solution
 from jaxest.inference.bootstrap.parametric import redrawn
 from jaxest.inference.comparison import require_same_data
 from jaxest.inference.guards import caution, caution_if_robust, has_estimate, require_estimate
@@ -184,10 +186,11 @@ def _bootstrapped(
 
 def _null_heights(fit: Fit, truth: Fit, seed: int, replicates: int, design: Any) -> np.ndarray:
     """Each replicate is fitted from the starts that the data were, so that the two compare."""
-    restarts = 1 if fit.attempts is None else len(fit.attempts.reason)
-    settings = Settings(key=key_data(seed + 1), restarts=restarts > 1)
     batch = redrawn(fit, truth, seed, replicates, design)
-    run = Run(batch, np.arange(replicates), settings, restarts, None)
+    with following(Rule(offers=False)):
+        run = prepare(
+            Intake(batch, replicates, None, ()), fit.restart_option, seed + 1, MAX_ITER, None, None
+        )
     solution = run.solve(relabelled=False)
     refits = Fit(fit.problems, take(solution, run.winners(solution)))
     return np.where(has_estimate(refits), refits.loglik, np.nan)

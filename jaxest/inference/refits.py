@@ -15,7 +15,15 @@ from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.optimiser import relabel
 from jaxest.estimate.pipeline import Run
-from jaxest.estimate.solution import Mark, Reason, Settings, Solution, among, default_tolerance
+from jaxest.estimate.solution import (
+    Mark,
+    Reason,
+    Settings,
+    Solution,
+    among,
+    default_tolerance,
+    restarted,
+)
 from jaxest.optimize import thresholds as th
 
 Change = Callable[[Problem, Any, Any], Problem]
@@ -87,13 +95,7 @@ def first_model(fit: Fit) -> Any:
 def warm(fit: Fit, origins: np.ndarray, free: Any = None) -> Solution:
     """Starts for refits of these datasets: at `free`, or else at their estimates."""
     start = take(stacked(fit, fit.solution._replace(basis=None, factor=None)), origins)
-    free = start.free if free is None else free.astype(start.free.dtype)
-    return start._replace(
-        origin=free,
-        free=free,
-        reason=np.full_like(start.reason, Reason.UNFINISHED),
-        iterations=np.zeros_like(start.iterations),
-    )
+    return restarted(start, start.free if free is None else free)
 
 
 def _align(problem: Problem, each: tuple[Solution, Array], _: None) -> Solution:

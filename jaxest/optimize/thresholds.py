@@ -69,6 +69,24 @@ NUDGE = 0.1  # relative; moves a coordinate that never had any curvature
 GAIN, TIE = 1e-6, 1e-9  # a rival end must gain the first; a maximum may even lose the second
 MOST_GAINS = 2  # how often a diagnosis starts again from a higher point
 
+# The search for the highest maximum
+SEARCH_STEPS, SEARCH_TOLERANCE = 40, 1e-3  # for each start; the few that matter are then finished
+SAME_OPTIMUM = 1e-3  # ends that differ by less are one optimum, or copies of it
+SAME_VALUE = 1e-2  # relative; between ends that only approach a limit
+AGREEING, AGREEING_SHARE = 4, 0.75  # starts that must reach the best end for the search to stop
+CONTENDING = 10.0  # a maximum further below the fit's own is not worth finishing
+RIVAL = 1.92  # half of chi-square's 95% point: the data do not rule out a maximum this much lower
+SAMPLE_ROWS, SAMPLE_DATASETS = 4096, (16, 256)  # how much of a batch decides for all of it
+LINE_STEPS = (0.25, 1.0, 4.0, 32.0)  # to test concavity, in the standard errors of a single row
+OBLIQUE_LINES = 4  # beside one along each parameter
+
+# Spurious maxima
+FEW_ROWS, MINORITY = 7.0, 0.25  # effective rows that chance can line up, and at most this share
+TIGHTER = 16.0  # a row's information beside that at another maximum: a quarter of the width
+CHANCE_GAIN = 6.0  # what the best placed few rows gain, beyond their excess over average rows
+ROW_STEP = 0.1  # for the second difference that measures a row's information
+INFORMING = 0.1  # of the most information in any row
+
 # Curved valleys
 CREEPING_STEPS = 250  # Newton's method that takes more is creeping along one
 VALLEY_STEPS = 60  # for each run in it, free or with a coordinate held

@@ -40,6 +40,7 @@ PLACES = {
     "core.slot": "Slot _Masked _PartOfSimplex _Tied",
     "core.tables": "Page",
     "estimate.fit": "Source",
+    "estimate.optima": "Optima",
     "estimate.restarts": "Restarts",
     "estimate.solution": "Solution",
     "inference.audit.findings": "Finding",

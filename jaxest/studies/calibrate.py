@@ -134,7 +134,8 @@ def _procedure(fit: Fit) -> Estimator:
     options: dict[str, Any] = {"fixed": [layout.names[k] for k in np.flatnonzero(layout.held)]}
     if problem.penalties:
         options["prior"] = {term.key: term.distribution for term in problem.penalties}  # type: ignore[attr-defined]
-    options["restarts"] = 1 if fit.attempts is None else len(fit.attempts.reason)
+    if (restarts := fit.restart_option) is not None:
+        options["restarts"] = restarts
     return Estimator(em if fit.method.startswith("EM") else mle, start, **options)
 
 

@@ -13,9 +13,10 @@ import numpy as np
 from jaxest.core.errors import DataError
 from jaxest.core.files import read_archive, write_whole
 from jaxest.studies.measures import Outcome
+from jaxest.studies.truth import AS_IN_0_1
 
 FORMAT = "jaxest study"
-VERSION = 1
+VERSION = 2
 _MANIFEST = "study.json"
 
 
@@ -39,6 +40,10 @@ class Checkpoint:
         self.path = Path(path).expanduser()
         self.manifest = self._read_manifest()
 
+    @property
+    def rule_for_starts(self) -> str:
+        return self.manifest["design"].get("starts", AS_IN_0_1)
+
     def refusal(self, reason: str) -> CheckpointError:
         return CheckpointError(f"{self.path} {reason} Nothing there was changed.")
 
@@ -58,10 +63,10 @@ class Checkpoint:
             manifest = None
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise self.refusal(f"has a {_MANIFEST} that is damaged, or is not jaxest's.")
-        if manifest.get("version") != VERSION:
+        if manifest.get("version") not in range(1, VERSION + 1):
             raise self.refusal(
                 f"has format version {manifest.get('version')}, and this release of jaxest reads "
-                f"version {VERSION}. Upgrade jaxest."
+                f"up to version {VERSION}. Upgrade jaxest."
             )
         if not {"id", "design", "code", "probe", "notes"} <= manifest.keys():
             raise self.refusal(f"has a {_MANIFEST} that is incomplete.")

@@ -31,6 +31,9 @@ def claim(checkpoint: Checkpoint, plan: Plan, notes: tuple[str, ...]) -> None:
         identity = {"design": design_of(plan), "code": _code(plan), "probe": _probe(plan)}
         if checkpoint.begin(identity | {"notes": notes}):
             return
+    if (rule := checkpoint.rule_for_starts) != plan.starts:
+        option = "start='truth'" if rule == "truth" else "start='data', the default,"
+        raise checkpoint.refusal(f"has another rule for starts. Pass {option} to resume it.")
     if difference := _difference(checkpoint.manifest, plan):
         raise checkpoint.refusal(
             f"is the checkpoint of another study: the two differ in {difference}. "
@@ -40,7 +43,7 @@ def claim(checkpoint: Checkpoint, plan: Plan, notes: tuple[str, ...]) -> None:
 
 def _difference(stored: dict[str, Any], plan: Plan) -> str | None:
     for part, value in design_of(plan).items():
-        if stored["design"].get(part) != value:
+        if part != "starts" and stored["design"].get(part) != value:
             return f"their {part}"
     # Another release may trace the same source to other code, and then only results can tell.
     if stored["code"].get("software") == software():
@@ -73,6 +76,7 @@ def design_of(plan: Plan) -> dict[str, Any]:
             for name, estimator in plan.estimators.items()
         ],
         "targets": list(plan.targets),
+        "starts": plan.starts,
     }
 
 

@@ -14,17 +14,19 @@ import numpy as np
 
 from jaxest._runtime.settings import Settings
 from jaxest._runtime.tracing import is_array, is_double
+from jaxest.bayes.posterior import posterior
 from jaxest.core.data.columns import as_arrays
 from jaxest.core.errors import DataError, EstimationWarning, ModelError
 from jaxest.core.keys import key_for
 from jaxest.core.model import Model
 from jaxest.core.simulate import draw
+from jaxest.estimate.search.rule import Rule, following, sample_size
 from jaxest.studies.checkpoint import Chunk
 from jaxest.studies.estimators import Estimate, Estimator, required_arguments
 from jaxest.studies.measures import Outcome, joined
 from jaxest.studies.program import Program
 from jaxest.studies.reading import Request, read_result, standardised
-from jaxest.studies.truth import Targets, Truth, blinded
+from jaxest.studies.truth import AS_IN_0_1, Targets, Truth, starting_model
 
 _FITTING = 2**32 - 1  # no condition has this number, so no dataset shares the estimators' key
 
@@ -87,6 +89,7 @@ class Plan:
     token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
     settings: Settings = ()  # JAX's, under which the study began
     code: tuple[str, list[dict[str, str]]] | None = None  # the software, and each condition's
+    starts: str = AS_IN_0_1  # the rule for starts; a plan that has none is of that release
     _cache: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -144,10 +147,28 @@ class Plan:
             return estimator.model, []
         if not isinstance(truth, Model):
             raise DataError(f"The truth is not a model, so {name} needs one to fit: pass model=.")
-        return blinded(truth, self.dataset(condition, 0), estimator.options.get("fixed"))
+        fixed = estimator.options.get("fixed")
+        return starting_model(truth, self.dataset(condition, 0), fixed, self.starts)
 
-    def call(self, name: str, model: Any, data: Any, **options: Any) -> Any:
+    @_kept
+    def rule(self, condition: int, name: str) -> Rule:
+        """How an estimator searches. The first replicates decide, whatever the chunks are."""
+        estimator = self.estimators[name]
+        blind = self.starts == "data" and estimator.takes_model and estimator.model is None
+        rule = Rule(self.starts != AS_IN_0_1, blind, offers=False)
+        if estimator.takes_batches and estimator.method is not posterior and rule.enabled:
+            first = next(filter(np.ndim, jax.tree.leaves(self.dataset(condition, 0))), [0])
+            data = self.datasets(condition, 0, sample_size(len(first)))
+            with silence(), _noting(name, data), following(rule):
+                self._call(name, self.start(condition, name)[0], data, batched=True)
+        return rule
+
+    def call(self, condition: int, name: str, model: Any, data: Any, **options: Any) -> Any:
         """An estimator's own result."""
+        with following(dataclasses.replace(self.rule(condition, name))):
+            return self._call(name, model, data, **options)
+
+    def _call(self, name: str, model: Any, data: Any, **options: Any) -> Any:
         estimator = self.estimators[name]
         if estimator.takes_batches:
             defaults = {"key": self._fitting_key(), "progress": False}
@@ -162,8 +183,8 @@ class Plan:
     def _shared(self, condition: int, name: str) -> tuple[Any, Any]:
         return self.start(condition, name)[0], self.conditions[condition].truth
 
-    def _analyse(self, name: str, data: Any, shared: tuple[Any, Any]) -> Any:
-        return standardised(self.call(name, shared[0], data), shared[1], self.targets)
+    def _analyse(self, condition: int, name: str, data: Any, shared: tuple[Any, Any]) -> Any:
+        return standardised(self.call(condition, name, shared[0], data), shared[1], self.targets)
 
     def analysis(self, condition: int, name: str, data: Any) -> Program | None:
         """The program of an estimator that is a function of one dataset, if JAX can trace it."""
@@ -171,7 +192,7 @@ class Plan:
 
         def make() -> Program | None:
             try:
-                return Program(functools.partial(self._analyse, name), data, shared)
+                return Program(functools.partial(self._analyse, condition, name), data, shared)
             except (TypeError, ValueError, IndexError, AttributeError):
                 return None  # a real fault shows again, more plainly, on a real dataset
 
@@ -184,7 +205,7 @@ class Plan:
             return read_result(program.map(data, shared), request)
         parts = []
         for k in range(len(next(filter(is_array, jax.tree.leaves(data))))):
-            result = self._analyse(name, _member(data, k), shared)
+            result = self._analyse(condition, name, _member(data, k), shared)
             if isinstance(result, Estimate):
                 result = jax.tree.map(lambda x: np.asarray(x)[None], result)
             parts.append(read_result(result, request))
@@ -206,7 +227,7 @@ class Plan:
                 else:
                     if estimator.options is not last:  # else it differs only in its interval
                         last, model = estimator.options, self.start(condition, name)[0]
-                        result = self.call(name, model, data, batched=True)
+                        result = self.call(condition, name, model, data, batched=True)
                     outcome = read_result(result, self.request(condition, name))
             outcomes[name] = outcome.take(slice(stop - first))
         return Chunk(condition, first, stop, outcomes)

@@ -67,7 +67,7 @@ def _as_batch(fit: Fit) -> Fit:
     if fit.batched:
         return fit
     solution = jax.tree.map(lambda x: np.asarray(x)[None], fit.solution)
-    return dataclasses.replace(fit, solution=solution, attempts=None, history=None)
+    return dataclasses.replace(fit, solution=solution, attempts=None, history=None, optima=None)
 
 
 def _from_fit(fit: Fit, request: Request) -> Outcome:

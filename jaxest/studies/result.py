@@ -196,7 +196,7 @@ class Study(Result):
         assert self.plan is not None
         with using(self.plan.settings):
             require_unchanged(self.plan, condition)
-            result = self.plan.call(name, self.plan.start(condition, name)[0], data)
+            result = self.plan.call(condition, name, self.plan.start(condition, name)[0], data)
             if isinstance(result, Fit) and result.converged:
                 return prepared(result, self.plan.request(condition, name))
         return result

@@ -23,7 +23,7 @@ from jaxest.studies.estimators import by_name, gather
 from jaxest.studies.identity import claim, record_code
 from jaxest.studies.plan import Condition, Plan
 from jaxest.studies.result import Study, cells_of
-from jaxest.studies.truth import scenarios, sizes
+from jaxest.studies.truth import AS_IN_0_1, scenarios, sizes
 
 
 def study(
@@ -37,6 +37,7 @@ def study(
     design: Data = None,
     generator: Generator | None = None,
     model: Model | None = None,
+    start: str = "data",
     interval: Any = "wald",
     level: float = 0.95,
     null: float | Mapping[str, float] = 0.0,
@@ -59,8 +60,9 @@ def study(
         targets: Functions of the model, by name, to estimate beside its parameters.
         design: Covariates and censoring limits: a dataset, or `design(key, n)` to draw them anew.
         generator: `generator(key, n)` or `generator(key, n, truth)` draws each dataset.
-        model: The model to fit, with its start. By default it is the truth, with every parameter
-            unset that its `start` method fills; the others then start at their true values.
+        model: The model to fit, with its start. By default it is the true model's class.
+        start: Without `model`: "data" fits as a user would who does not know the truth, and
+            "truth" starts each fit at the true values.
         interval: "wald", "profile" or "robust", or a list of them.
         level: The level of the intervals.
         null: The value, or values by name, that an interval must exclude to count in the power.
@@ -81,6 +83,9 @@ def study(
     plan = make_plan(
         truth, n, key, estimators, targets, design, generator, model, interval, level, options
     )
+    if start not in ("data", "truth"):
+        raise ValueError(f"start must be 'data' or 'truth', and is {start!r}.")
+    plan.starts = start
     return announce(conduct(plan, replicates, null, checkpoint, executor, chunk_size, progress))
 
 
@@ -124,7 +129,7 @@ def make_plan(
     conditions = [Condition(label, size, x) for label, x in truths.items() for size in sizes(n)]
     named = gather(estimators, model, interval, options)
     plan = Plan(conditions, named, targets, generator, design, key_data(key), float(level))
-    return dataclasses.replace(plan, settings=current_settings())
+    return dataclasses.replace(plan, settings=current_settings(), starts="data")
 
 
 def conduct(
@@ -143,6 +148,8 @@ def conduct(
     if not (executor is None or hasattr(executor, "submit")):
         raise TypeError(f"executor must be a concurrent.futures executor, not {executor!r}.")
     store = None if checkpoint is None else Checkpoint(checkpoint)
+    if store is not None and store.manifest and plan.starts == "data":
+        plan.starts = AS_IN_0_1 if store.rule_for_starts == AS_IN_0_1 else "data"
     notes = _notes(plan)
     record_code(plan)
     if store is not None:
@@ -178,8 +185,13 @@ def _notes(plan: Plan) -> tuple[str, ...]:
     notes = []
     if told:
         notes.append(
-            f"Fits start with {listing(list(told))} at the truth, for want of a start method. "
-            "That flatters a likelihood with several peaks; model= sets another start."
+            f"Fits start with {listing(list(told))} at the truth, which flatters a likelihood with "
+            "several peaks."
+        )
+    if plan.starts == AS_IN_0_1:
+        notes.append(
+            "This checkpoint keeps the rule of jaxest 0.1, under which fits do not search for the "
+            "highest maximum. A new directory gets today's rule."
         )
     if slow:
         notes.append(f"JAX cannot trace {listing(slow)}, which ran on one replicate at a time.")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxest.core.errors import DataError, ModelError, listing
@@ -14,6 +15,8 @@ from jaxest.core.model import Model
 from jaxest.estimate.fit import Fit
 
 Targets = Mapping[str, Callable[[Any], Any]]
+# The rule of checkpoints from release 0.1: the model's own start, else the truth, and no search.
+AS_IN_0_1 = "method or truth"
 
 
 def scenarios(truth: Any) -> dict[str, Any]:
@@ -105,27 +108,35 @@ class Truth:
         return value.ravel() if matches else np.full(len(labels), np.nan)
 
 
-def blinded(truth: Model, data: Any, fixed: Any) -> tuple[Model, list[str]]:
-    """The model to fit, and the parameters that start at their true values.
-
-    Those that the model's own `start` can fill are unset, unless they are fixed.
-    """
+def starting_model(truth: Model, data: Any, fixed: Any, rule: str) -> tuple[Model, list[str]]:
+    """The model to fit under a rule for starts, and the parameters that start at the truth."""
     fixed = () if fixed is None else [fixed] if isinstance(fixed, str) else fixed
     layout, model = Layout(truth, fixed=fixed), truth
     free = [name for name, slot in layout.slots.items() if not slot.held.all()]
+    if rule == "truth":
+        return truth, free
+    declared = [name for name in _declared(truth) if not layout.slots[name].held.any()]
+    hidden = []
     if truth.defines("start"):
-        hidden = [name for name in _declared(truth) if not layout.slots[name].held.any()]
-        blank, data = with_params(truth, dict.fromkeys(hidden)).prepare_data(data)
+        blank, data = with_params(truth, dict.fromkeys(declared)).prepare_data(data)
         as_floats = lambda x: jax.ShapeDtypeStruct(x.shape, float)
         propose = lambda data: started(blank, data, jax.random.key(0))
         try:
             proposed = jax.eval_shape(propose, jax.tree.map(as_floats, data))
         except (TypeError, IndexError):  # as in a fit, whole numbers are floats unless they index
             proposed = jax.eval_shape(propose, data)
-        hidden = [n for n in hidden if n in proposed and proposed[n].shape == layout.slots[n].shape]
-        model = with_params(truth, dict.fromkeys(hidden))
-        free = [name for name in free if name not in hidden]
-    return model, free
+        hidden = [
+            n for n in declared if n in proposed and proposed[n].shape == layout.slots[n].shape
+        ]
+    if rule == AS_IN_0_1:
+        return with_params(truth, dict.fromkeys(hidden)), [n for n in free if n not in hidden]
+    # A parameter that cannot be unset, or whose shape would be lost, starts at its centre.
+    shapes = {field.name: field.shape for field in layout.fields}
+    hidden += [name for name in declared if shapes[name] == layout.slots[name].shape]
+    if len(set(hidden)) < len(free):
+        centre = layout.constrain(jnp.zeros(layout.free_size), layout.ravel(params_of(truth)))
+        model = with_params(truth, {name: centre[name] for name in free})
+    return with_params(model, dict.fromkeys(hidden)), []
 
 
 def _declared(model: Model) -> list[str]:

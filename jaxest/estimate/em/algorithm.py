@@ -141,6 +141,7 @@ def em(
     if max_iter is None:
         max_iter = 2 * _ACCELERATED_STEPS if accelerate else 10_000
     run = prepare(intake, restarts, key, max_iter, tol, progress)
+    run.unset = run.unset if accelerate else None
     solution, history = solve_by_em(
         run, accelerate, intake.size is None if trace is None else trace
     )

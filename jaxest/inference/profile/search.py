@@ -1,23 +1,19 @@
 """The numerical side of a profile: its limits, its heights and any better optimum on the way."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
 
-from jaxest._runtime.batch import put
 from jaxest.core.keys import key_data
 from jaxest.core.layout import Layout
 from jaxest.core.links import link, unlink
 from jaxest.estimate.fit import Fit
-from jaxest.estimate.pipeline import Run
-from jaxest.estimate.solution import Settings
 from jaxest.inference.guards import has_estimate
 from jaxest.inference.profile.limits import End, Scales, Search
 from jaxest.inference.profile.penalty import Axes, Tracks, clear_of_limits, margin
 from jaxest.inference.profile.values import heights_at
 from jaxest.inference.quantity import Quantity, by_likelihood, linearise
-from jaxest.inference.refits import stacked, unstacked, warm
+from jaxest.inference.refits import stacked, unstacked
 
 _CHEAP = 1 << 16  # numbers in a pass over every track; below this, other starts are always tried
 _RANDOM_STARTS = 4
@@ -136,17 +132,7 @@ class ProfileSearch:
 
     def better(self) -> Fit:
         """The fit, climbed again from the highest point met."""
-        fit, datasets = self.fit, np.flatnonzero(self.improved)
-        start = warm(fit, datasets, self.best_free[datasets])
-        run = Run(fit.problems, datasets, Settings())
-        solution = stacked(fit, fit.solution)
-        found = run.solve(start)
-        solution = solution._replace(basis=None, factor=None) if found.basis is None else solution
-        solution = unstacked(fit, put(solution, datasets, found))
-        problems = run.conclude(found)[0]
-        return dataclasses.replace(
-            fit, problems=problems, solution=solution, attempts=None, history=None
-        )
+        return self.fit.climbed_from(*unstacked(self.fit, (self.best_free, self.improved)))
 
 
 def _immobile(layout: Layout) -> np.ndarray:

@@ -1,0 +1,94 @@
+"""The distinct ends that a search found, and how ends rank."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxest._runtime.tracing import namespace
+from jaxest.estimate.solution import Reason, Solution, among
+from jaxest.optimize import thresholds as th
+
+PLACES = 7  # the fit's own climb, and the finalists
+REFUSED = -1
+_LAST = float(np.finfo(np.float32).min)
+
+
+class Optima(NamedTuple):
+    """Each field but `starts` has a place for each end, after a batch's axis.
+
+    `starts` is how many were climbed: one where the objective is concave, zero where a sample of
+    the batch spoke for this dataset, and `REFUSED` where the model's code raised an error.
+    """
+
+    free: Any
+    values: Any
+    objective: Any
+    loglik: Any
+    reason: Any
+    reached: Any  # by how many starts; zero for an empty place
+    starts: Any
+
+    @staticmethod
+    def of(ends: Solution, reached: Any, starts: Any) -> "Optima":
+        """Ends that finishing has brought together count as one."""
+        xp = namespace()
+        with np.errstate(invalid="ignore"):
+            same = abs(ends.objective[:, :, None] - ends.objective[:, None]) < th.SAME_OPTIMUM
+        same = same & (reached[:, None] > 0) | np.eye(PLACES, dtype=bool)
+        home = xp.where(same, standing(ends)[:, None], -np.inf).argmax(2)
+        reached = (reached[:, :, None] * (home[:, :, None] == np.arange(PLACES))).sum(1)
+        fields = ends.free, ends.values, ends.objective, ends.loglik, ends.reason
+        return Optima(*fields, reached, starts)
+
+    @staticmethod
+    def unsearched(own: Solution, starts: Any) -> "Optima":
+        fields = own.free, own.values, own.objective, own.loglik, own.reason, starts
+        empty = lambda x: np.broadcast_to(x.dtype.type(), (len(x), PLACES, *x.shape[1:]))
+        return Optima(*map(empty, fields), starts)
+
+    def with_own(self, own: Solution) -> "Optima":
+        """With the fit's own end where there was no search, and NaN in the empty places."""
+        xp = namespace()
+        first = (self.reached.sum(-1, keepdims=True) == 0) & (np.arange(PLACES) == 0)
+        empty = ~first & (self.reached == 0)
+
+        def filled(name: str, blank: Any) -> Any:
+            listed, axis = getattr(self, name), first.ndim - 1
+            spread = lambda x: x.reshape(x.shape + (1,) * (listed.ndim - x.ndim))
+            listed = xp.where(spread(empty), blank, listed)
+            return xp.where(spread(first), xp.expand_dims(getattr(own, name), axis), listed)
+
+        numbers = [filled(name, np.nan) for name in ("free", "values", "objective", "loglik")]
+        reason = filled("reason", Reason.NO_VALUE)
+        return Optima(*numbers, reason, self.reached + first, self.starts)  # type: ignore[call-arg]
+
+    def above(self, own: Solution) -> Any:
+        """The place of the highest maximum, if that is higher than `own`; or else -1."""
+        sound = among(
+            self.reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE, Reason.RUNS_OFF, Reason.KINKED
+        )
+        merit = np.where(sound & (self.reached > 0), standing(self), -np.inf)
+        return np.where(merit.max(-1) > standing(own) + 2 * th.SAME_OPTIMUM, merit.argmax(-1), -1)
+
+
+def standing(ends: Solution | Optima) -> Any:
+    """The merit of each end: its height, if that can be believed.
+
+    Many likelihoods are unbounded somewhere. A run towards that ranks below every other, whether
+    it shows as such or breaks down on the way.
+    """
+    xp, reason = namespace(), ends.reason
+    # A slow run towards it can also look like a limit at infinity, so that must gain clearly.
+    merit = ends.objective - th.RIVAL * among(reason, Reason.RUNS_OFF)
+    # Of ends at the same height, one with a verdict is the better.
+    merit = merit + th.GAIN * among(reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE)
+    tiers = [
+        (
+            among(reason, Reason.NO_VALUE, Reason.BAD_DATA, Reason.BAD_START) | xp.isnan(merit),
+            -np.inf,
+        ),
+        (among(reason, Reason.UNBOUNDED), _LAST),
+        (among(reason, Reason.BLOCKED, Reason.NO_SLOPE, Reason.STALLED), _LAST / 2),
+        (among(reason, Reason.SPURIOUS), _LAST / 4),
+    ]
+    return xp.select(*map(list, zip(*tiers, strict=True)), merit)

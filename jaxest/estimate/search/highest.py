@@ -1,0 +1,115 @@
+"""Decide which datasets to search, and choose among the maxima found."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxest._runtime.batch import put, take
+from jaxest._runtime.tracing import namespace, tracing
+from jaxest.estimate.optima import REFUSED, Optima, standing
+from jaxest.estimate.search.multistart import Finalists, Multistart
+from jaxest.estimate.search.rule import sample_size
+from jaxest.estimate.solution import Reason, Solution, among
+from jaxest.optimize import thresholds as th
+
+if TYPE_CHECKING:
+    from jaxest.estimate.pipeline import Run
+
+
+def highest(
+    run: "Run", search: Multistart, climbed: Solution, *labels: Any
+) -> tuple[Solution, Optima]:
+    """Finish a run whose own starts have been `climbed`, with any better ones that are found."""
+    count = len(run.datasets)
+    own = take(climbed, run.winners(climbed)) if run.restarts > 1 else climbed
+    try:
+        starts, rows, found = _explore(run, search, own)
+    except jax.errors.JaxRuntimeError:  # a check or a solver in the model refused some start
+        starts, rows, found = np.full(count, REFUSED), np.zeros(0, int), None
+    if found is None:
+        return run.finish(climbed, *labels), Optima.unsearched(own, starts)
+
+    items = lambda rows: (rows[:, None] * run.restarts + np.arange(run.restarts)).ravel()
+    best, optima = _finish(run, rows, take(climbed, items(rows)), found, labels)
+    if len(rows) == count:
+        return best, optima
+    rest = np.setdiff1d(np.arange(count), rows)
+    plain = run.part(rest)
+    solution = put(climbed, items(rest), plain.finish(take(climbed, items(rest)), *labels))
+    run.careful |= plain.careful
+    return put(solution, items(rows), best), put(Optima.unsearched(own, starts), rows, optima)
+
+
+def _explore(run: "Run", search: Multistart, own: Solution) -> tuple[Any, Any, Finalists | None]:
+    """For each dataset, one if it is concave; which ones were searched; and what they showed."""
+    rule, datasets, decides = run.rule, run.datasets, search.unset.any()
+    sound = ~among(own.reason, Reason.BAD_DATA, Reason.BAD_START)
+    if tracing():
+        concave = search.concave(datasets, own)
+        found = search.finalists(datasets, own, sound & ~concave)
+        found = found._replace(starts=namespace().where(concave, 1, found.starts))
+        return None, np.arange(len(datasets)), found
+
+    starts, waiting, parts = np.zeros(len(datasets), int), sound.copy(), []
+
+    def examine(rows: np.ndarray) -> bool:
+        """Search these datasets, and say whether that might change any fit or its warning."""
+        waiting[rows] = False
+        if len(regular := rows[own.reason[rows] == Reason.PEAK]):
+            starts[regular] = search.concave(datasets[regular], take(own, regular))
+        if not len(rows := rows[starts[rows] == 0]):
+            return False
+        parts.append((rows, found := search.finalists(datasets[rows], take(own, rows))))
+        return bool((found.second if decides else found.higher).any())
+
+    if rule.everyone is None:
+        sample = np.flatnonzero(sound)
+        size = min(sample_size(run.problem.rows), len(sample))
+        rule.everyone = examine(sample[np.linspace(0, len(sample) - 1, size).astype(int)])
+    examine(np.flatnonzero(waiting & (rule.everyone | decides & (own.reason != Reason.PEAK))))
+    if not parts:
+        return starts, None, None
+    rows, found = jax.tree.map(lambda *x: np.concatenate(x), *parts)
+    return starts, *take((rows, found), np.argsort(rows))
+
+
+def _finish(
+    run: "Run", rows: np.ndarray, own: Solution, found: Finalists, labels: tuple
+) -> tuple[Solution, Optima]:
+    """Finish the own starts beside the finalists. The winner takes the place of the worst."""
+    xp, count, restarts = namespace(), len(rows), run.restarts
+    by_dataset = lambda x: x.reshape(count, -1, *x.shape[1:])
+    own, ends = jax.tree.map(by_dataset, own), take(found.ends, np.s_[:, 1:])
+    blank = lambda x: xp.zeros((*ends.reason.shape, *x.shape[2:]), x.dtype)
+    empty = found.reached[:, 1:] == 0
+    ends = ends._replace(
+        basis=blank(own.basis),
+        factor=blank(own.factor),
+        reason=xp.where(empty, Reason.BAD_START, Reason.UNFINISHED).astype(np.int32),
+        iterations=ends.iterations + own.iterations.max(1, keepdims=True),
+    )
+    beside = lambda first, rest: xp.concatenate([first, rest], 1)
+    spread = lambda x: beside(xp.repeat(x[:, :1], restarts, 1), x[:, 1:])
+    table = jax.tree.map(beside, own, ends)
+    width = table.reason.shape[1]
+    # A finalist must be clearly higher to displace the fit's own optimum, and not a copy of it.
+    handicap = xp.where(spread(found.chosen), th.SAME_OPTIMUM, np.inf)
+    handicap = xp.where(np.arange(width) < restarts, 0, handicap)
+    wide = dataclasses.replace(run.part(rows), restarts=width, handicap=handicap.ravel())
+    table = wide.finish(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), table), *labels)
+    run.careful |= wide.careful
+
+    winner, table = wide.winners(table) % width, jax.tree.map(by_dataset, table)
+    merit, each = standing(table)[:, :restarts], np.arange(count)[:, None]
+    place = xp.where(winner < restarts, winner, merit.argmin(1))[:, None] == np.arange(restarts)
+    best = take(table, (each, xp.where(place, winner[:, None], np.arange(restarts))))
+    # The user's own start keeps its optimum, whatever else was found.
+    reason = xp.where(place & (best.reason == Reason.SPURIOUS), Reason.PEAK, best.reason)
+    best = best._replace(reason=reason.astype(np.int32))
+
+    finalists = np.arange(restarts, width) + np.zeros((count, 1), int)
+    listed = take(table, (each, beside(merit.argmax(1)[:, None], finalists)))
+    optima = Optima.of(listed, found.reached, found.starts)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), best), optima
