@@ -89,6 +89,7 @@ class Form:
     recipe: Recipe | None = None
     fingerprint: Fingerprint | None = None  # of the model's code, unless all of it is jaxest's
     row_cost: int = 1  # how many numbers the likelihood computes for a row
+    unimodal: bool = False
 
     def checked_fingerprints(self) -> list[Fingerprint]:
         """Refuse to go on if the model's code is no longer what was traced."""
@@ -177,6 +178,6 @@ def _form(traces: _Traces) -> tuple[Form, int]:
         layout, recipe.structure, leaves, kept, rowwise, model.accepts_missing,
         model.defines("canonical"), model.default_restarts if needs_start else 1, mode, sequential,
         max(width, 1) + (layout.free_size if rowwise else 0), approximate, 0, needs_start,
-        recipe, traces.fingerprint, max(numbers_computed(jaxpr, of_row), 1),
+        recipe, traces.fingerprint, max(numbers_computed(jaxpr, of_row), 1), bool(model.unimodal),
     )  # fmt: skip
     return form, max(sizes, default=1)

@@ -145,7 +145,7 @@ def _declarations(model: Any, layout: Layout) -> str:
         (s.name, s.shape, s.constraint.lower, s.constraint.upper) for s in layout.slots.values()
     ]
     kinds = [type(slot.constraint).__name__ for slot in layout.slots.values()]
-    settings = model.accepts_missing, model.default_restarts, model.revises_start
+    settings = model.accepts_missing, model.default_restarts, model.revises_start, model.unimodal
     return digest(repr((slots, kinds, layout.labels, settings)), layout.logarithmic)
 
 

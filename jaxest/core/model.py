@@ -26,7 +26,13 @@ from jaxest.core.errors import ModelError
 from jaxest.core.latent.domains import Domain
 from jaxest.core.latent.marginal import has_latent, marginal_log_prob
 
-_CLASS_SETTINGS = ("accepts_missing", "default_restarts", "support_bounds", "positional_fields")
+_CLASS_SETTINGS = (
+    "accepts_missing",
+    "default_restarts",
+    "support_bounds",
+    "positional_fields",
+    "unimodal",
+)
 
 
 def _as_value(value: Any, promote: bool = True) -> Any:
@@ -145,6 +151,8 @@ class Model(eqx.Module):
         discrete: Whether the response is a whole number; None if the model does not say.
         support_bounds: Limits that hold the response whatever the parameters are.
         positional_fields: Whether the fields of this very class may be given by position.
+        unimodal: Whether the likelihood is known never to have a second maximum, so that a fit
+            need not search. A subclass does not inherit it.
     """
 
     accepts_missing: ClassVar[bool] = False
@@ -152,9 +160,11 @@ class Model(eqx.Module):
     discrete: ClassVar[bool | None] = None
     support_bounds: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
     positional_fields: ClassVar[bool] = False
+    unimodal: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        cls.unimodal = cls.__dict__.get("unimodal", False)
         inherited = getattr(cls, "__dataclass_fields__", {})
         for name, annotation in inspect.get_annotations(cls).items():
             if "ClassVar" in str(annotation) or "AbstractVar" in str(annotation):

@@ -298,7 +298,7 @@ class Fit(Result):
         ends = Restarts(self.optima, self.solution.objective, self.layout)
         other = ends.describe(self.optima.above(self.solution))
         return (
-            f"Your start led to a local maximum. Another is {other}. "
+            f"Your start did not lead to the best maximum found, which is {other}. "
             "Use fit.better for that one, or restarts=1 to keep this one without looking."
         )
 

@@ -110,7 +110,7 @@ def prepare(
         optimizer,
     )
     run = Run(intake.batch, intake.members, settings, int(restarts), progress)
-    run.unset = None if given == 1 else searched(form, restarts, max_iter, run.rule)
+    run.unset = None if given == 1 else searched(run.problem, restarts, max_iter, run.rule)
     run.key = key_data(key if isinstance(key, numbers.Integral) or not tracing() else None)
     return run
 

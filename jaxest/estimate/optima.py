@@ -7,6 +7,7 @@ import numpy as np
 from jaxest._runtime.tracing import namespace
 from jaxest.estimate.solution import Reason, Solution, among
 from jaxest.optimize import thresholds as th
+from jaxest.optimize.certificate import rounding_of
 
 PLACES = 7  # the fit's own climb, and the finalists
 REFUSED = -1
@@ -63,12 +64,25 @@ class Optima(NamedTuple):
         return Optima(*numbers, reason, self.reached + first, self.starts)  # type: ignore[call-arg]
 
     def above(self, own: Solution) -> Any:
-        """The place of the highest maximum, if that is higher than `own`; or else -1."""
-        sound = among(
-            self.reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE, Reason.RUNS_OFF, Reason.KINKED
-        )
-        merit = np.where(sound & (self.reached > 0), standing(self), -np.inf)
-        return np.where(merit.max(-1) > standing(own) + 2 * th.SAME_OPTIMUM, merit.argmax(-1), -1)
+        """The place of the best maximum, if that is better than `own`; or else -1."""
+        beside = own._replace(objective=own.objective[..., None], reason=own.reason[..., None])
+        better = (self.reached > 0) & outranks(self, beside)
+        better &= _converged(self) | among(self.reason, Reason.RUNS_OFF, Reason.KINKED)
+        return np.where(better.any(-1), np.where(better, standing(self), -np.inf).argmax(-1), -1)
+
+
+def _converged(ends: Solution | Optima) -> Any:
+    return among(ends.reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE)
+
+
+def outranks(ends: Solution | Optima, own: Solution) -> Any:
+    """Whether ends are clearly better than a fit's own, and not just copies of it.
+
+    One that has not converged must be higher too, since it says less than a diagnosis does.
+    """
+    margin = th.SAME_OPTIMUM + th.CLEAR * rounding_of(namespace().nan_to_num(ends.objective))
+    higher = ~(ends.objective <= own.objective + margin) & (own.reason != Reason.UNBOUNDED)
+    return (standing(ends) > standing(own) + margin) & (_converged(ends) | higher)
 
 
 def standing(ends: Solution | Optima) -> Any:
@@ -81,7 +95,7 @@ def standing(ends: Solution | Optima) -> Any:
     # A slow run towards it can also look like a limit at infinity, so that must gain clearly.
     merit = ends.objective - th.RIVAL * among(reason, Reason.RUNS_OFF)
     # Of ends at the same height, one with a verdict is the better.
-    merit = merit + th.GAIN * among(reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE)
+    merit = merit + th.GAIN * _converged(ends)
     tiers = [
         (
             among(reason, Reason.NO_VALUE, Reason.BAD_DATA, Reason.BAD_START) | xp.isnan(merit),

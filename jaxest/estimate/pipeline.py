@@ -42,7 +42,7 @@ class Run:
 
     Attributes:
         unset: Marks the free coordinates left to the search, which has `key`. None if it has none.
-        handicap: For each item, by how much it must be the highest to win.
+        contests: Masks of items. The best of each, in each dataset, gets a verdict.
         scale: The number of items in the run that this one is a part of.
     """
 
@@ -53,7 +53,7 @@ class Run:
     progress: bool | None = False
     unset: np.ndarray | None = None
     key: Any = None
-    handicap: Any = 0
+    contests: tuple[Any, ...] = (True,)
     scale: int = 0
     rule: Rule = dataclasses.field(default_factory=current_rule)
 
@@ -161,7 +161,7 @@ class Run:
         while True:
             solution = self._sifted(self.drive(diagnose, solution, needed))
             level, needed = level & ~needed, np.zeros_like(needed)
-            for best in self.winners(solution), self.winners(solution, 0):
+            for best in (self.winners(solution, items) for items in self.contests):
                 needed[best] |= level[best]
             if not needed.any():
                 return solution
@@ -183,9 +183,9 @@ class Run:
     def _by_dataset(self, x: Any) -> Any:
         return x.reshape(len(self.datasets), self.restarts, *x.shape[1:])
 
-    def winners(self, solution: Solution, handicap: Any = None) -> Any:
+    def winners(self, solution: Solution, eligible: Any = True) -> Any:
         """The best item of each dataset."""
-        merit = standing(solution) - (self.handicap if handicap is None else handicap)
+        merit = namespace().where(eligible, standing(solution), -np.inf)
         return np.arange(len(self.datasets)) * self.restarts + self._by_dataset(merit).argmax(1)
 
     def conclude(self, solution: Solution) -> tuple[Batch[Problem], Solution, Solution | None]:

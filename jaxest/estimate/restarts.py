@@ -93,9 +93,12 @@ class Restarts(Result):
         lower = lambda ends: ends[heights[ends] < self.best - th.SAME_OPTIMUM]
         maxima = lower(self._distinct(Reason.PEAK, Reason.LIMIT, Reason.RIDGE))
         close = heights[maxima] > self.best - th.RIVAL
-        aside = self._distinct(Reason.SPURIOUS)
+        aside, rising = self._distinct(Reason.SPURIOUS), self._distinct(Reason.RUNS_OFF)
         lists = {
             "A rival within the 95% cut-off is {}.": maxima[close],
+            "The likelihood also rises towards a limit, {}.": rising[
+                heights[rising] > self.best + th.SAME_OPTIMUM
+            ],
             "Set aside as spurious, since it rests on a few rows: a maximum {}.": aside[
                 heights[aside] > self.best + th.SAME_OPTIMUM
             ],

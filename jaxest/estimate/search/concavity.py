@@ -22,7 +22,7 @@ def is_concave(peak: Solution, score: Callable[[Any], Any], random: np.random.Ge
     axes = xp.sqrt((peak.basis**2).sum(-1))[..., None] * np.eye(size)
     lines = xp.concatenate([axes, oblique @ peak.basis.mT], 1)
     lines = lines * xp.sqrt(xp.maximum(peak.nobs, 1))[:, None, None]
-    steps = np.array([*(-x for x in th.LINE_STEPS[::-1]), *th.LINE_STEPS])
+    steps = np.array([*(-x for x in th.LINE_STEPS[::-1]), 0, *th.LINE_STEPS])
     points = peak.free[:, None, None] + lines[:, :, None] * steps[:, None]
     heights = score(points.reshape(count, -1, size)).reshape(points.shape[:-1])
     heights = xp.where(xp.isfinite(heights), heights, -np.inf)  # outside the support, or overflow
@@ -30,5 +30,5 @@ def is_concave(peak: Solution, score: Callable[[Any], Any], random: np.random.Ge
     share = np.diff(steps)[:-1] / (steps[2:] - steps[:-2])
     chord = (1 - share) * before + share * after
     slack = np.sqrt(np.finfo(heights.dtype).eps) * abs(chord)
-    seen = xp.isfinite(heights[..., len(th.LINE_STEPS) - 1 : len(th.LINE_STEPS) + 1]).all((1, 2))
+    seen = xp.isfinite(heights[..., len(th.LINE_STEPS) - 1 : len(th.LINE_STEPS) + 2]).all((1, 2))
     return seen & ~(middle < chord - slack).any((1, 2))

@@ -8,11 +8,10 @@ import numpy as np
 
 from jaxest._runtime.batch import put, take
 from jaxest._runtime.tracing import namespace, tracing
-from jaxest.estimate.optima import REFUSED, Optima, standing
+from jaxest.estimate.optima import REFUSED, Optima, outranks, standing
 from jaxest.estimate.search.multistart import Finalists, Multistart
 from jaxest.estimate.search.rule import sample_size
 from jaxest.estimate.solution import Reason, Solution, among
-from jaxest.optimize import thresholds as th
 
 if TYPE_CHECKING:
     from jaxest.estimate.pipeline import Run
@@ -94,15 +93,17 @@ def _finish(
     spread = lambda x: beside(xp.repeat(x[:, :1], restarts, 1), x[:, 1:])
     table = jax.tree.map(beside, own, ends)
     width = table.reason.shape[1]
-    # A finalist must be clearly higher to displace the fit's own optimum, and not a copy of it.
-    handicap = xp.where(spread(found.chosen), th.SAME_OPTIMUM, np.inf)
-    handicap = xp.where(np.arange(width) < restarts, 0, handicap)
-    wide = dataclasses.replace(run.part(rows), restarts=width, handicap=handicap.ravel())
+    eligible = spread(found.chosen)
+    contests = True, eligible.ravel(), np.tile(np.arange(width) < restarts, count)
+    wide = dataclasses.replace(run.part(rows), restarts=width, contests=contests)
     table = wide.finish(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), table), *labels)
     run.careful |= wide.careful
 
-    winner, table = wide.winners(table) % width, jax.tree.map(by_dataset, table)
-    merit, each = standing(table)[:, :restarts], np.arange(count)[:, None]
+    table, each = jax.tree.map(by_dataset, table), np.arange(count)[:, None]
+    merit = standing(table)[:, :restarts]
+    incumbent = merit.argmax(1)
+    wins = eligible & outranks(table, take(table, (each, incumbent[:, None])))
+    winner = xp.where(wins.any(1), xp.where(wins, standing(table), -np.inf).argmax(1), incumbent)
     place = xp.where(winner < restarts, winner, merit.argmin(1))[:, None] == np.arange(restarts)
     best = take(table, (each, xp.where(place, winner[:, None], np.arange(restarts))))
     # The user's own start keeps its optimum, whatever else was found.
@@ -110,6 +111,6 @@ def _finish(
     best = best._replace(reason=reason.astype(np.int32))
 
     finalists = np.arange(restarts, width) + np.zeros((count, 1), int)
-    listed = take(table, (each, beside(merit.argmax(1)[:, None], finalists)))
+    listed = take(table, (each, beside(incumbent[:, None], finalists)))
     optima = Optima.of(listed, found.reached, found.starts)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), best), optima

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxest._runtime.tracing import tracing
-from jaxest.core.form import Form
+from jaxest.core.problem import Problem
 from jaxest.estimate.optimiser import FIRST_ORDER_SIZE
 from jaxest.optimize import thresholds as th
 
@@ -48,15 +48,19 @@ def current_rule() -> Rule:
     return _shared.get() or Rule()
 
 
-def searched(form: Form, restarts: int, max_iter: int, rule: Rule) -> np.ndarray | None:
+def searched(problem: Problem, restarts: int, max_iter: int, rule: Rule) -> np.ndarray | None:
     """Marks the free coordinates in which the search may choose the start; None for no search.
 
     A model that has several starts of its own needs none. Where no coordinate is marked, the
     search only looks for a higher maximum to offer.
     """
-    layout = form.layout
+    form, layout = problem.form, problem.layout
     possible = 0 < layout.free_size <= FIRST_ORDER_SIZE and max_iter >= th.SEARCH_STEPS
-    if not (rule.enabled and possible) or form.restarts > 1:
+    if (
+        not (rule.enabled and possible)
+        or form.restarts > 1
+        or (form.unimodal and not problem.penalties)
+    ):
         return None
     unset = np.array([name in layout.unset for name in layout.slots])[layout.owners[1]]
     unset |= rule.blind or restarts > 1

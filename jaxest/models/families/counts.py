@@ -59,6 +59,7 @@ class Count(Family):
 class Poisson(Count):
     """The Poisson distribution with mean `rate`. A rate of zero gives zero for certain."""
 
+    unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
     rate: Array = param(positive)
 
@@ -101,6 +102,7 @@ _EXCEEDING = Tails(_locate)
 class NegativeBinomial(Count):
     """Counts with variance `mean + dispersion * mean^2`. A dispersion of zero is Poisson."""
 
+    unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
     mean: Array = param(positive)
     dispersion: Array = param(positive)

@@ -35,6 +35,7 @@ class Gumbel(LocationScale):
         scale: Positive; z is `(x - loc) / scale`.
     """
 
+    unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
     loc: Array = param()
     scale: Array = param(positive)
@@ -131,6 +132,7 @@ def _unreduced(reduced: Numeric, shape: Array) -> Array:
 class Uniform(Continuous):
     """The uniform distribution from `low` to `high`, ends included."""
 
+    unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
     low: Array = param()
     high: Array = param()

@@ -74,6 +74,7 @@ def _gamma_start(x: Array, shape: Array | None, rate: Array | None) -> tuple[Arr
 class Exponential(Positive):
     """The exponential distribution with mean `1 / rate`."""
 
+    unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
     support: ClassVar[str] = "a finite number that is not negative"
     rate: Array = param(positive)
@@ -112,6 +113,7 @@ class Exponential(Positive):
 class LogNormal(Positive):
     """The distribution whose logarithm is normal with mean `loc` and deviation `scale`."""
 
+    unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
     loc: Array = param()
     scale: Array = param(positive)
@@ -147,6 +149,7 @@ class LogNormal(Positive):
 class Gamma(Positive):
     """The gamma distribution with mean `shape / rate`."""
 
+    unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
     shape: Array = param(positive)
     rate: Array = param(positive)
@@ -174,6 +177,7 @@ class Gamma(Positive):
 class InverseGamma(Positive):
     """The distribution whose reciprocal is `Gamma(shape, rate=scale)`."""
 
+    unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
     shape: Array = param(positive)
     scale: Array = param(positive)
@@ -204,6 +208,7 @@ class InverseGamma(Positive):
 class Weibull(Positive):
     """The Weibull distribution, with survival function `exp(-(x / scale)^shape)`."""
 
+    unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
     shape: Array = param(positive)
     scale: Array = param(positive)

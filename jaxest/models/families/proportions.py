@@ -34,6 +34,7 @@ def draw_proportions(key: Key, concentration: Array) -> Array:
 class Beta(Continuous):
     """The beta distribution with mean `a / (a + b)`."""
 
+    unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
     support_bounds: ClassVar[tuple[float, float]] = (0.0, 1.0)
     support: ClassVar[str] = "strictly between 0 and 1"
@@ -77,6 +78,7 @@ class Dirichlet(Multivariate):
         concentration: Positive numbers, (variables,). The mean is proportional to them.
     """
 
+    unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
     support: ClassVar[str] = "a vector of positive numbers that sum to 1"
     concentration: Array = param(positive)

@@ -70,6 +70,7 @@ class LocationScale(Continuous):
 class Normal(LocationScale):
     """The normal distribution with mean `loc` and standard deviation `scale`."""
 
+    unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
     loc: Array = param()
     scale: Array = param(positive)
@@ -109,6 +110,7 @@ class Logistic(LocationScale):
         scale: Positive. The standard deviation is pi / sqrt(3) times it.
     """
 
+    unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
     loc: Array = param()
     scale: Array = param(positive)

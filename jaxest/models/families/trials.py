@@ -37,6 +37,7 @@ def _impossible(p: Array) -> Array:
 class Bernoulli(Family):
     """One with probability `p`, and otherwise zero."""
 
+    unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
     discrete: ClassVar[bool] = True
     support: ClassVar[str] = "0 or 1"
@@ -164,6 +165,7 @@ class Trials(Family):
 class Binomial(Trials):
     """The successes in `n` independent trials that each succeed with probability `p`."""
 
+    unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
     n: Array | None = const(default=None)
     p: Array = param(unit_interval)
@@ -239,6 +241,7 @@ class Categorical(Family):
     Without `probs` or `k`, a fit takes the number of categories from the largest code.
     """
 
+    unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
     discrete: ClassVar[bool] = True
     probs: Array = param(simplex)

@@ -26,7 +26,7 @@ from jaxest.extend import (
     shape_of,
 )
 from jaxest.models.censoring.data import points_of
-from jaxest.models.families import Categorical, Normal
+from jaxest.models.families import Categorical, Gumbel, Logistic, LogNormal, Normal
 from jaxest.models.families.trials import check_codes
 from jaxest.models.regression import formula as formulas
 from jaxest.models.regression.formula import Encoding
@@ -144,6 +144,12 @@ class Regression(Wrapper):
         as_array = lambda x: None if x is None else jax.device_put(namespace().asarray(x, float))
         self.outcome = self.learned = None
         self.coef = {name: as_array(coefs.get(name)) for name in linked}
+
+    @property
+    def unimodal(self) -> bool:  # type: ignore[override]
+        """With a log-concave error, the log-likelihood is concave in coef / scale and 1 / scale."""
+        linear = all(x.name == "loc" and x.link == choose_link(None, real) for x in self.predictors)
+        return linear and type(self.family) in (Normal, LogNormal, Logistic, Gumbel)
 
     @property
     def accepts_missing(self) -> bool:  # type: ignore[override]
