@@ -4,12 +4,13 @@ import abc
 import dataclasses
 from collections.abc import Iterator
 from enum import IntEnum
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
 from jaxest._runtime.batch import Batch
 from jaxest._runtime.traced import Traced
+from jaxest.bayes.atoms import Atoms, settled_moments
 from jaxest.bayes.target import apply
 from jaxest.core.problem import Problem
 from jaxest.estimate.solution import Status
@@ -28,19 +29,13 @@ class Finding(IntEnum):
     UNMIXED = 7
     DIVERGENT = 8
     NOT_NORMAL = 9
+    OUT_OF_RANGE = 10  # proper, but with mass beyond the floats that the method has not counted
 
 
 STATUS_OF = np.full(len(Finding), Status.NOT_CONVERGED)
 STATUS_OF[Finding.PASSED] = Status.MAXIMUM
 STATUS_OF[[Finding.BAD_DATA, Finding.BAD_START, Finding.NO_DENSITY]] = Status.NOT_FINITE
 STATUS_OF[Finding.IMPROPER] = Status.NO_FINITE_MAXIMUM
-
-
-class Atoms(NamedTuple):
-    """Posteriors as weighted points: (datasets, points, elements) and (datasets, points)."""
-
-    values: np.ndarray
-    weights: np.ndarray
 
 
 @dataclasses.dataclass(eq=False)
@@ -74,7 +69,7 @@ class Answer(abc.ABC):
 
     def moments_of(self, rows: np.ndarray, fn: Traced) -> np.ndarray:
         """The mean and the standard deviation of `fn(model)`: (rows, 2, elements)."""
-        return np.stack(moments(self.atoms_of(rows, fn)), 1)
+        return settled_moments(self.atoms_of(rows, fn))
 
     def typical(self, rows: np.ndarray) -> np.ndarray | None:
         """Flat values near the highest mode, if they are known without the atoms."""
@@ -94,20 +89,3 @@ def slices(rows: np.ndarray, numbers: int) -> Iterator[np.ndarray]:
 def generator(key: Any, *numbers: int) -> np.random.Generator:
     """NumPy's generator for one numbered use of raw key data. It compiles nothing."""
     return np.random.default_rng([*map(int, key), *numbers])
-
-
-def normalised(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Weights that sum to one along the last axis, and the log of their former sum."""
-    top = log_weights.max(-1, keepdims=True)
-    weights = np.exp(log_weights - top)
-    total = weights.sum(-1, keepdims=True)
-    return weights / total, (top + np.log(total))[..., 0]
-
-
-def moments(atoms: Atoms) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the standard deviation of each element."""
-    values, weights = atoms
-    likeliest = np.take_along_axis(values, weights.argmax(1)[:, None, None], 1)
-    offsets = np.where(weights[..., None] > 0, values - likeliest, 0)
-    shift = weights[:, None] @ offsets
-    return (likeliest + shift)[:, 0], np.sqrt(weights[:, None] @ (offsets - shift) ** 2)[:, 0]

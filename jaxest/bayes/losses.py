@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 from scipy.special import expit
 
-from jaxest.bayes.answer import Atoms
+from jaxest.bayes.atoms import Atoms
 
 Quantiles = Callable[[np.ndarray], np.ndarray]  # both ways of shape (datasets, any, elements)
 _ESTIMATE_NAMES = ("estimate", "action")

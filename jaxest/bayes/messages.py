@@ -1,5 +1,6 @@
 """What a posterior's finding means, and what to try."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,19 @@ def _no_density(problem: Problem, origin: np.ndarray) -> str:
     )
 
 
+def unsettled(names: Sequence[str], mean: np.ndarray, sd: np.ndarray) -> str:
+    """Why some moments are not finite, or nothing if all are."""
+    no_mean = ~np.isfinite(mean)
+    lacking = {"a mean": no_mean, "a standard deviation": ~np.isfinite(sd) & ~no_mean}
+    parts = [
+        f"The tails of {listing([names[k] for k in np.flatnonzero(where)])} are too heavy for "
+        f"{moment} to settle."
+        for moment, where in lacking.items()
+        if where.any()
+    ]
+    return " ".join([*parts, "Use the median and an interval."]) if parts else ""
+
+
 def describe(problem: Problem, entry: Any, method: str, diagnostics: dict[str, Any]) -> str:
     """The verdict on one dataset, whose row of the ledger is `entry`."""
     layout, finding = problem.layout, Finding(int(entry.finding))
@@ -56,9 +70,9 @@ def describe(problem: Problem, entry: Any, method: str, diagnostics: dict[str, A
         case Finding.IMPROPER:
             along = f" along {layout.free_names[entry.culprit]}" if entry.culprit >= 0 else ""
             return (
-                f"The posterior does not integrate within the range of floating-point numbers, as "
-                f"its density does not fall off{along}. Either it is improper, or the prior is too "
-                "vague. Use a proper or a firmer prior for whatever the data leave undetermined."
+                f"The posterior does not integrate, as its mass does not fall off{along} within "
+                "the range of floating-point numbers. Use a proper prior for whatever the data "
+                "leave undetermined."
             )
     advice = {
         Finding.PASSED: "",
@@ -74,10 +88,12 @@ def describe(problem: Problem, entry: Any, method: str, diagnostics: dict[str, A
         "as constraints.",
         Finding.NOT_NORMAL: f"The posterior is not normal to within {MOST_DISCREPANCY}. Use "
         "method='auto'.",
+        Finding.OUT_OF_RANGE: "The posterior is proper, but part of its mass lies beyond the "
+        "range of floating-point numbers, and this result leaves it out. That part reflects the "
+        "prior alone: use a firmer one.",
     }
     parts = [_checks(method, diagnostics), advice[finding]]
-    if heavy := [layout.names[k] for k in np.flatnonzero(np.isinf(entry.sd))]:
-        parts.append(f"The tails of {listing(heavy)} are too heavy for a standard deviation.")
+    parts.append(unsettled(layout.names, entry.mean, entry.sd))
     if entry.conflict >= 0:
         parts.append(
             f"The prior for {layout.free_names[entry.conflict]} may have the wrong support: it is "

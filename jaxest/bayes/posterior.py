@@ -11,13 +11,14 @@ import numpy as np
 from jaxest._runtime.batch import Batch, take
 from jaxest._runtime.tracing import is_array, tracing
 from jaxest._types import Data, Fixed, Prior, Seed, Weights
-from jaxest.bayes.answer import Answer, Atoms, Finding
+from jaxest.bayes.answer import Answer, Finding
+from jaxest.bayes.atoms import Atoms
 from jaxest.bayes.conjugate import pairs  # noqa: F401  (fills the table of conjugate updates)
 from jaxest.bayes.conjugate.rules import conjugate_update, find_rule
 from jaxest.bayes.methods.importance import laplace
-from jaxest.bayes.methods.mode_search import survey
+from jaxest.bayes.methods.mode_search import FEW_PARAMETERS, survey
 from jaxest.bayes.methods.nuts import nuts
-from jaxest.bayes.methods.quadrature import FEW_PARAMETERS, MOST_PARAMETERS, quadrature
+from jaxest.bayes.methods.quadrature import MOST_PARAMETERS, quadrature
 from jaxest.bayes.predictive import BatchOfPriors
 from jaxest.bayes.result import Posterior
 from jaxest.bayes.summaries import Ledger, Marginals

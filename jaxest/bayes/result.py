@@ -13,7 +13,7 @@ from jax import Array
 from jaxest._types import Numeric, Seed, Target, Values
 from jaxest.bayes.answer import STATUS_OF, Answer, generator
 from jaxest.bayes.conjugate.rules import Conjugate, live_terms
-from jaxest.bayes.messages import describe
+from jaxest.bayes.messages import describe, unsettled
 from jaxest.bayes.methods.nuts import Nuts
 from jaxest.bayes.predictive import BatchOfPriors, Predictive, predictive, updated_prior
 from jaxest.bayes.summaries import Ledger, Marginals, kind_of
@@ -66,6 +66,12 @@ class Quantity(Result):
     @property
     def sd(self) -> Any:
         return self._one(self.marginals.moments[:, 1:])
+
+    @property
+    def message(self) -> Any:
+        """Which moments a pole or a heavy tail keeps from settling, in any dataset; or nothing."""
+        found = self.marginals.moments[self.marginals.ledger.answer >= 0]
+        return unsettled(self._names(), *np.abs(found).max(0, initial=0))
 
     def quantile(self, q: Numeric) -> Values:
         """The quantiles at one probability `q`, or on a last axis at several."""
@@ -129,7 +135,8 @@ class Quantity(Result):
         return {rename.get(name, name): x for name, x in self._columns().items()}
 
     def _page(self) -> Page:
-        return Page("Posterior of a function of the model", self._shown())
+        notes = [self.message] if self.message else []
+        return Page("Posterior of a function of the model", self._shown(), notes)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -237,7 +244,7 @@ class Posterior(Quantity):
 
     @property
     def diagnostics(self) -> dict[str, Any]:
-        """The figures of the method's own checks. `rhat` and `ess` are dicts by name."""
+        """The figures of the method's checks. `rhat`, `ess` and `ess_tail` are dicts by name."""
         shaped = lambda x: self._shaped(self._lead(x)) if x.ndim > 1 else self._lead(x)
         return {name: shaped(x) for name, x in self._flat_diagnostics.items()}
 
@@ -342,9 +349,8 @@ class Posterior(Quantity):
         return {status.name: int(counts[status]) for status in reversed(Status) if counts[status]}
 
     def _columns(self) -> Mapping[str, Sequence[Any]]:
-        extra = {
-            k: self._lead(x) for k, x in self._flat_diagnostics.items() if k in ("rhat", "ess")
-        }
+        shown = ("rhat", "ess", "ess_tail")
+        extra = {k: self._lead(x) for k, x in self._flat_diagnostics.items() if k in shown}
         if "conjugate" in self.method:
             extra["prior_weight"] = self.layout.ravel(self.prior_weight, np.shape(self.status))
         if self.batched:

@@ -12,7 +12,8 @@ import numpy as np
 
 from jaxest._runtime.batch import Batch
 from jaxest._runtime.fingerprint import Fingerprint
-from jaxest.bayes.answer import STATUS_OF, Answer, Atoms, slices
+from jaxest.bayes.answer import STATUS_OF, Answer, slices
+from jaxest.bayes.atoms import Atoms
 from jaxest.bayes.losses import Quantiles, minimisers, quantiles_of, shortest
 from jaxest.bayes.target import apply, traced_function
 from jaxest.core.errors import check_level

@@ -17,6 +17,8 @@ from jaxest.core.layout import Layout
 from jaxest.core.problem import Problem
 
 POINTS = 64  # evaluated together, so that one compiled kernel serves any number
+# A bend in a log density is continued only if neither rounding nor a fading term can be its cause.
+_LONG_STRIDE, _LEAST_BEND = 10.0, 1e-6
 _TRIANGULAR = (
     constraints.Simplex,
     constraints.Ordered,
@@ -127,14 +129,50 @@ def _in_chunks(
 
 
 def evaluate(
-    problems: Batch[Problem], members: np.ndarray, points: np.ndarray, box: np.ndarray
+    problems: Batch[Problem],
+    members: np.ndarray,
+    points: np.ndarray,
+    box: np.ndarray,
+    edge: np.ndarray | None = None,
 ) -> Evaluation:
-    """The posterior at `points`, of shape (members, any, coordinates), inside each one's box."""
-    if not np.isfinite(box).any():
-        return Evaluation(*_in_chunks(problems, _evaluate, members, points))
-    free, stretch = unbox(points, box[:, None], np)
+    """The posterior at `points`, of shape (members, any, coordinates), inside each one's box.
+
+    Beyond `edge`, which has the shape of `box`, the density is continued from within.
+    """
+    boxed = np.isfinite(box).any()
+    free, stretch = unbox(points, box[:, None], np) if boxed else (points, 0)
     height, loglik, values = _in_chunks(problems, _evaluate, members, free)
-    return Evaluation(np.where(np.isfinite(height), height + stretch, -np.inf), loglik, values)
+    if edge is not None and len(rows := np.flatnonzero(np.isfinite(edge).any((1, 2)))):
+        height = height.copy()
+        height[rows] = _continued(problems, members[rows], free[rows], edge[rows], height[rows])
+    if boxed:
+        height = np.where(np.isfinite(height), height + stretch, -np.inf)
+    return Evaluation(height, loglik, values)
+
+
+def _continued(
+    problems: Batch[Problem], members: np.ndarray, free: np.ndarray, edge: np.ndarray,
+    height: np.ndarray,
+) -> np.ndarray:  # fmt: skip
+    """`height`, with a power law's or a lognormal's tail where floats cannot hold the values."""
+    rim = np.clip(free, edge[:, None, :, 0], edge[:, None, :, 1])
+    outside = (rim != free).any(-1)
+    if not (most := outside.sum(1).max()):
+        return height
+    picked = np.arange(len(free))[:, None], np.argsort(~outside, 1, kind="stable")[:, :most]
+    rim, excess = rim[picked], (free - rim)[picked]
+    stride = np.where(excess != 0, np.abs(rim), np.inf).min(-1) / 8
+    strides = np.linalg.norm(excess, axis=-1) / stride
+    back = np.nan_to_num(excess / strides[..., None])
+    last, before, first = (
+        _in_chunks(problems, _evaluate, members, rim - k * back)[0] for k in range(3)
+    )
+    bend = last - 2 * before + first
+    bend = np.where((stride > _LONG_STRIDE) & (bend < -_LEAST_BEND), bend, 0)
+    found = last + strides * (last - before) + strides * (strides + 1) / 2 * bend
+    found = np.where(np.isfinite(found), found, -np.inf)
+    height[picked] = np.where(outside[picked], found, height[picked])
+    return height
 
 
 def traced_function(problem: Problem, fn: Callable[[Any], Any]) -> Traced:
@@ -157,16 +195,27 @@ def apply(
     return _in_chunks(problems, _applied, members, values, fn)
 
 
+def _reach(layout: Layout, digits: float) -> np.ndarray:
+    """How far each logarithm can go each way, losing at most that share of the `digits`."""
+    info = np.finfo(jax.dtypes.canonicalize_dtype(float))
+    # Only zero can be approached without end: next to any other limit the digits run out.
+    limits = np.stack([limit[layout.independent] for limit in layout.bounds], -1)
+    depth = np.where(np.isfinite(limits) & (limits != 0), -digits * np.log(info.eps), _far())
+    return np.where(layout.logarithmic[:, None], depth, np.inf)
+
+
+def _far() -> float:
+    """The logarithm of a number whose square is still a float."""
+    return 0.42 * np.log(np.finfo(jax.dtypes.canonicalize_dtype(float)).max)
+
+
+def smooth_range(layout: Layout) -> np.ndarray:
+    """How far each coordinate can go before rounding hides a gentle slope: (coordinates, 2)."""
+    return _reach(layout, 0.62) * np.array([-1, 1])
+
+
 def float_range(layout: Layout, box: np.ndarray) -> np.ndarray:
     """How far each coordinate can go before floats fail it, in the shape of `box`."""
-    info = np.finfo(jax.dtypes.canonicalize_dtype(float))
-    far, near = 0.42 * np.log(info.max), -0.92 * np.log(info.eps)
-    lower, upper = (limit[layout.independent] for limit in layout.bounds)
-    # Only zero can be approached without end: next to any other limit the digits run out.
-    depth = lambda limit: np.where(np.isfinite(limit) & (limit != 0), near, far)
-    plain = np.where(
-        layout.logarithmic[:, None], np.stack([depth(lower), depth(upper)], -1), np.inf
-    )
-    walls = np.isfinite(box)
-    boxed = np.where(walls, far, np.log(np.minimum(plain, np.exp(far))))
+    plain, walls = _reach(layout, 0.92), np.isfinite(box)
+    boxed = np.where(walls, _far(), np.log(np.minimum(plain, np.exp(_far()))))
     return np.where(walls.any(-1, keepdims=True), boxed, plain) * np.array([-1, 1])

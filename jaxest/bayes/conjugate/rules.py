@@ -14,11 +14,12 @@ from jaxest._runtime.batch import Batch, take
 from jaxest._runtime.code import fingerprint_of, is_built_in
 from jaxest._runtime.kernels import call_current
 from jaxest._runtime.traced import Traced
-from jaxest.bayes.answer import Answer, Atoms, Finding, moments, slices
+from jaxest.bayes.answer import Answer, Finding, slices
+from jaxest.bayes.atoms import Atoms, settled_moments
 from jaxest.bayes.conjugate.marginals import marginals
 from jaxest.bayes.conjugate.priors import OnVariance, typical
-from jaxest.bayes.methods.mode_search import survey
-from jaxest.bayes.methods.quadrature import FEW_PARAMETERS, Quadrature, quadrature
+from jaxest.bayes.methods.mode_search import FEW_PARAMETERS, survey
+from jaxest.bayes.methods.quadrature import Quadrature, quadrature
 from jaxest.core.keys import key_for
 from jaxest.core.layout import Params
 from jaxest.core.problem import Problem, weighted_sum
@@ -203,6 +204,12 @@ class Conjugate(Answer):
         grid = self._grid(rows)
         return grid.moments_of(rows, fn) if grid else super().moments_of(rows, fn)
 
+    def own_moments(self, rows: np.ndarray) -> Any:
+        """The parameters' means and standard deviations, for a family that does not give them."""
+        if grid := self._grid(rows):
+            return grid.mean[rows], grid.sd[rows]
+        return settled_moments(self.atoms(rows)).swapaxes(0, 1)
+
     def atoms(self, rows: np.ndarray, fine: bool = True) -> Atoms:
         if grid := self._grid(rows):
             return grid.atoms(rows, fine)
@@ -231,7 +238,7 @@ def conjugate_update(
     rows = np.flatnonzero(finding == Finding.PASSED)
     if (known := marginals(answer.family(rows))) is None:
         for some in slices(rows, answer.atom_count()):
-            mean[some], sd[some] = moments(answer.atoms(some))
+            mean[some], sd[some] = answer.own_moments(some)
     elif len(rows):
         mean[rows] = answer._filled(rows, [m.mean()[:, None] for m in known], 1)[:, 0]
         sd[rows] = answer._filled(rows, [m.std()[:, None] for m in known], 0)[:, 0]

@@ -1,19 +1,22 @@
 """Normal approximations put to the test: Laplace's method, and the evidence from draws."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import ClassVar
 
 import numpy as np
 from scipy.special import expit, gammaln
 
 from jaxest._runtime.batch import Batch, take
-from jaxest.bayes.answer import Answer, Atoms, Finding, generator, moments, normalised, slices
+from jaxest.bayes.answer import Answer, Finding, generator, slices
+from jaxest.bayes.atoms import Atoms, moments, normalised, settled_moments
 from jaxest.bayes.methods.diagnostics import effective_size
 from jaxest.bayes.methods.mode_search import ModeSearch
 from jaxest.bayes.target import evaluate
 from jaxest.core.problem import Problem
 
 MOST_DISCREPANCY = 0.1  # of the log evidence, and of moments in standard deviations
+MOST_BEYOND = 1e-3  # the share of the mass that may lie where no draw can go
 _DRAWS = 1 << 13
 _HEAVY = 3  # degrees of freedom of the draws that explore the tails
 
@@ -31,7 +34,7 @@ def _log_student(white: np.ndarray) -> np.ndarray:
 
 
 def bridge(
-    problems: Batch[Problem], members: np.ndarray, found: ModeSearch,
+    log_density: Callable[[np.ndarray], np.ndarray], found: ModeSearch,
     points: np.ndarray, heights: np.ndarray, rng: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
     """The log evidence and its Monte Carlo error, by bridge sampling.
@@ -49,7 +52,7 @@ def bridge(
     volume = np.linalg.slogdet(found.basis @ root)[1][:, None]
     white = rng.normal(size=late.shape[1:])
     proposed = found.centre[:, None] + (mean + white @ root.mT) @ found.basis.mT
-    theirs = evaluate(problems, members, proposed, found.box).height + volume - _log_normal(white)
+    theirs = log_density(proposed) + volume - _log_normal(white)
     ours = heights[:, :, draws // 2 :].reshape(count, -1) + volume
     ours -= _log_normal((late - mean) @ np.linalg.inv(root).mT)
     estimate = np.median(ours, 1, keepdims=True)
@@ -105,7 +108,7 @@ def laplace(
         points = own.centre[:, None] + both @ own.basis.mT
         height, _, values = evaluate(problems, members[rows], points, own.box)
         even = np.full((len(rows), len(white)), 1 / len(white))
-        mean[rows], sd[rows] = moments(Atoms(values[:, : len(white)], even))
+        mean[rows], sd[rows] = settled_moments(Atoms(values[:, : len(white)], even)).swapaxes(0, 1)
         weights, log_sum = normalised(height - proposal)
         true_mean, true_sd = moments(Atoms(values, weights))
         gaps = np.maximum(np.abs(true_mean - mean[rows]), np.abs(true_sd - sd[rows]))
@@ -115,7 +118,9 @@ def laplace(
     modes = (found.importance > MOST_DISCREPANCY).sum(1)
     close = found.peaked & (discrepancy <= MOST_DISCREPANCY) & (ess > len(white) / 10)
     finding = np.select(
-        [modes > 1, ~close], [Finding.SEVERAL_MODES, Finding.NOT_NORMAL], Finding.PASSED
+        [modes > 1, ~close, found.beyond > MOST_BEYOND],
+        [Finding.SEVERAL_MODES, Finding.NOT_NORMAL, Finding.OUT_OF_RANGE],
+        Finding.PASSED,
     )
     diagnostics = {"discrepancy": discrepancy, "importance_ess": ess, "modes": modes}
     return Laplace(problems, members, mean, sd, log_evidence, finding, diagnostics, found, white)

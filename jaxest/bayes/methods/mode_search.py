@@ -7,14 +7,20 @@ from scipy.special import ndtri
 
 from jaxest._runtime.batch import Batch, take
 from jaxest.bayes.answer import Finding, generator
-from jaxest.bayes.methods.modes import Modes, climb, curvature, first_climbs
+from jaxest.bayes.methods.funnels import scales
+from jaxest.bayes.methods.modes import Modes, climb, expansion, first_climbs
+from jaxest.bayes.methods.tails import LEAST_FALL, NEGLIGIBLE, follow_tails
 from jaxest.bayes.target import POINTS, evaluate, float_range, unbox
 from jaxest.core.links import link
 from jaxest.core.problem import Problem
 from jaxest.estimate.solution import Reason
 from jaxest.optimize.newton.state import Outcome
 
-_NEGLIGIBLE = 30.0  # a fall in the log density beyond which nothing counts
+# How far the log mass per decade has fallen where floats end, in a tail that is in doubt; and in
+# one that is followed further, which is possible along a logarithm.
+_DOUBTFUL, _WORTH_FOLLOWING = 6.0, 15.0
+_DISPLACING = 4.0  # the strength of a scale that puts the mass two widths from the mode
+FEW_PARAMETERS = 3  # up to which quadrature is the default, and follows a funnel by itself
 _CONFLICT = 12.0  # how much higher the log-likelihood may be where the prior is zero
 _SIDES = np.array([-1.0, 1.0])
 # Distances at which to look: in standard deviations from a peak, and of every size elsewhere.
@@ -38,6 +44,8 @@ class ModeSearch(NamedTuple):
     culprit: np.ndarray  # a coordinate along which the density does not fall, or -1
     conflict: np.ndarray  # a coordinate whose prior is zero where the data point, or -1
     origin: np.ndarray  # the flat values at the start
+    beyond: Any = None  # about what share of a proper posterior lies beyond the floats
+    edge: Any = None  # like `box`: where the density is continued from, to reach that share
 
 
 class _Ladder(NamedTuple):
@@ -108,7 +116,7 @@ def _walls(
     last = np.maximum(rung - 1, 0)
     near = np.where(rung > 0, _at(ladder.distance, last), 0)
     sd = np.linalg.norm(_regular(top), axis=-1) * (top.outcome == Outcome.PEAK)[:, None]
-    matters = (_at(ladder.fall, last) < _NEGLIGIBLE) | (near <= 8 * sd[..., None])
+    matters = (_at(ladder.fall, last) < NEGLIGIBLE) | (near <= 8 * sd[..., None])
     # A prior's edge can cut a heavy tail that no line through the mode shows.
     of_prior = np.isfinite(_at(ladder.gain, np.minimum(rung, inside.shape[-1] - 1)))
     matters |= of_prior & (near <= 300 * sd[..., None])
@@ -132,7 +140,7 @@ def _walls(
     spread = np.geomspace(1e-2, 30, 2 * POINTS)[:, None]
     others = centre[:, None] + widths[:, None] * spread * rng.normal(size=(2 * POINTS, len(sd.T)))
     beyond = height((bad + _SIDES[side] * 1e-7 * widths[along[:, 0]])[:, None], others)
-    square = beyond.max(1) < top.height[row] - _NEGLIGIBLE
+    square = beyond.max(1) < top.height[row] - NEGLIGIBLE
     wall = unbox(np.where(along[:, 0], good[:, None], centre), box[row], np)[0][along[:, 0]]
     box = box.copy()
     box[row[square], axis[square], side[square]] = wall[square]
@@ -192,17 +200,17 @@ def _ranked(found: Modes, top: Modes, basis: np.ndarray) -> tuple[Any, Any, Any]
     return found.point[rows, order], found.height[rows, order], importance[rows, again]
 
 
-def _endless(ladder: _Ladder) -> np.ndarray:
-    """The axes along which the mass per decade of distance has not fallen where floats end."""
+def _far_mass(ladder: _Ladder) -> tuple[np.ndarray, np.ndarray]:
+    """How far the log mass per decade of distance has fallen by the last rung, and over it."""
     mass = np.log(ladder.distance) - ladder.fall
-    return (mass[..., -1] > mass.max((-1, -2))[..., None] - 6).any(-1)
+    return mass.max((-1, -2))[..., None] - mass[..., -1], mass[..., -2] - mass[..., -1]
 
 
 def _ridge(
     problems: Batch[Problem], members: np.ndarray, top: Modes, basis: np.ndarray, box: np.ndarray
 ) -> np.ndarray:
     """The axes that take part in a direction along which the density stays level."""
-    bend = curvature(problems, members, box, top.point, basis)
+    bend = expansion(problems, members, box, top.point, basis).curvature
     flat = np.linalg.eigh(np.nan_to_num(bend))[1][..., 0]
     steps = 1e5 * _SIDES[:, None] * (basis @ flat[..., None]).mT
     height = evaluate(problems, members, top.point[:, None] + steps, box).height
@@ -211,31 +219,22 @@ def _ridge(
     )
 
 
-def _necks(problems: Batch[Problem], members: np.ndarray, found: Modes, start: Any) -> np.ndarray:
-    """The logarithm along which a climb ran away, if the mass there grows as the density does."""
-    count, _, size = found.point.shape
-    logarithmic, axes = problems.groups[0].layout.logarithmic, np.zeros((count, size), bool)
-    ran = found.outcome == Outcome.RUNAWAY
-    if not len(rows := np.flatnonzero(ran.any(1) & logarithmic.any())):
-        return axes
-    end = found.point[rows, ran[rows].argmax(1)]
-    travel = (end - start[rows]) * logarithmic
-    along = np.arange(size) == np.abs(travel).argmax(1)[:, None]
-    box, eye = (
-        np.tile([-np.inf, np.inf], (len(rows), size, 1)),
-        np.tile(np.eye(size), (len(rows), 1, 1)),
-    )
+def _necks(logarithmic: np.ndarray, found: Modes, start: np.ndarray) -> np.ndarray:
+    """The logarithms along which a climb ran away."""
+    travel = np.nan_to_num(np.abs(found.point - start[:, None])) * logarithmic
+    ran = (found.outcome == Outcome.RUNAWAY)[..., None]
+    return (ran & (travel > 0) & (travel == travel.max(-1, keepdims=True))).any(1)
 
-    def mass(point: np.ndarray) -> np.ndarray:
-        bend = curvature(problems, members[rows], box, point, eye).diagonal(0, 1, 2)
-        bend = np.where(logarithmic, np.maximum(bend, 1), np.abs(bend))
-        height = evaluate(problems, members[rows], point[:, None], box).height[:, 0]
-        return height - np.sum(np.where(along, 0, np.log(bend)), 1) / 2
 
-    # From further back, where rounding cannot disturb the other coordinates' optimum.
-    near, far = (mass(end - back * np.sign(travel) * along) for back in (6, 9))
-    axes[rows] = along & ((near > far - 0.1) & np.isfinite(near - far))[:, None]
-    return axes
+def _grounded(
+    problems: Batch[Problem], members: np.ndarray, top: Modes, start: np.ndarray, box: np.ndarray
+) -> Modes:
+    """A hierarchical model's density has no top, so that its search begins where the climb did."""
+    ran = np.flatnonzero(np.isin(top.outcome, (Outcome.RUNAWAY, Outcome.EXHAUSTED)))
+    if len(ran):
+        top.point[ran] = start[ran]
+        top.height[ran] = evaluate(problems, members[ran], start[ran, None], box[ran]).height[:, 0]
+    return top
 
 
 def _frame(top: Modes, ladder: _Ladder) -> tuple[np.ndarray, np.ndarray]:
@@ -261,12 +260,9 @@ def survey(
     top = _best(found)
     count, size = top.point.shape
     box = np.tile([-np.inf, np.inf], (count, size, 1))
-    endless = _necks(problems, members, found, begun.free)
-    # A hierarchical model's density has no top, so that its search begins where the climb did.
-    ran = np.flatnonzero(np.isin(top.outcome, (Outcome.RUNAWAY, Outcome.EXHAUSTED)))
-    if len(ran):
-        top.point[ran] = begun.free[ran]
-        top.height[ran] = evaluate(problems, members[ran], top.point[ran, None], box[ran])[0][:, 0]
+    logarithmic = problems.groups[0].layout.logarithmic
+    necks = _necks(logarithmic, found, begun.free)
+    top = _grounded(problems, members, top, begun.free, box)
     ladder = _ladder(problems, members, top, box)
 
     def move(rows: np.ndarray, new: Modes) -> None:
@@ -288,8 +284,8 @@ def survey(
             break
         again = climb(problems, members[rows], starts[:, None], box[rows], 300)
         _store(found, rows, again)
-        move(rows, _best(again))
-    endless |= level & (np.isfinite(box) == overflows).all(-1)
+        move(rows, _grounded(problems, members[rows], _best(again), starts, box[rows]))
+    endless = level & (np.isfinite(box) == overflows).all(-1)
 
     basis, peaked = _frame(top, ladder)
     if restarts:
@@ -301,9 +297,29 @@ def survey(
         if len(rows):
             move(rows, take(best, rows))
             basis, peaked = _frame(top, ladder)
+
+    # Along a scale or a slow tail the density misleads, and the mass decides.
+    fallen, falling = _far_mass(ladder)
+    held = necks | (logarithmic & (fallen < _WORTH_FOLLOWING).any(-1))
+    if len(rows := np.flatnonzero(usable & (~peaked | (size > FEW_PARAMETERS)))):
+        own = members[rows], top.point[rows], ladder.widths().min(-1)[rows], box[rows]
+        held[rows] |= scales(problems, *own, _DISPLACING)
+    doubtful = (fallen < _DOUBTFUL) & ~held[..., None]
+    endless |= (doubtful & ~(falling > LEAST_FALL)).any(-1)
+    beyond, edge = doubtful.any((1, 2)) * 1.0, np.tile([-np.inf, np.inf], (count, size, 1))
+    if len(rows := np.flatnonzero(usable & held.any(1))):
+        tails = follow_tails(problems, members[rows], top.point[rows], held[rows], box[rows])
+        # Where no slab had a regular mode, the density is all that there is to go by.
+        blind = np.isnan(tails.gain)[:, None, None] & (fallen[rows] < _DOUBTFUL)
+        endless[rows] |= (tails.level | (blind & (np.abs(falling[rows]) <= LEAST_FALL))).any(-1)
+        beyond[rows], edge[rows] = np.maximum(beyond[rows], tails.beyond.max((1, 2))), tails.edge
+        slow = np.isfinite(tails.edge).any((1, 2))
+        better = (tails.gain > 1) | ((slow | ~peaked[rows]) & (tails.gain >= 0))
+        rows, tails = take((rows, tails), better)
+        top.point[rows], top.height[rows] = tails.centre, tails.height
+        basis[rows], peaked[rows] = tails.basis, False
     found = Modes(*(np.hstack([x[:, None], y]) for x, y in zip(top, found, strict=True)))
 
-    endless |= _endless(ladder)
     rows = np.flatnonzero(usable & (top.outcome == Outcome.LEVEL) & ~endless.any(1))
     if len(rows):
         endless[rows] = _ridge(problems, members[rows], take(top, rows), basis[rows], box[rows])
@@ -320,5 +336,5 @@ def survey(
     first = lambda flags: np.where(flags.any(1), flags.argmax(1), -1)
     return problems, ModeSearch(
         box, top.point, basis, peaked, *_ranked(found, top, basis), finding,
-        first(endless), first(excluded.any((2, 3))), np.asarray(begun.values),
+        first(endless), first(excluded.any((2, 3))), np.asarray(begun.values), beyond, edge,
     )  # fmt: skip

@@ -62,10 +62,10 @@ def _climb(problem: Problems, each: tuple[Any, Any], steps: Any) -> tuple[Any, .
     return end.point, end.value, end.basis, end.outcome
 
 
-def curvature(problems: Batch[Problem], members: np.ndarray, *each: np.ndarray) -> np.ndarray:
-    """For a box, a point and a basis, the curvature there along the columns of the basis."""
+def expansion(problems: Batch[Problem], members: np.ndarray, *each: np.ndarray) -> Any:
+    """For a box, a point and a basis, the `Local` model there along the columns of the basis."""
     with problems.compiling_for(len(members)):
-        return problems.map(_local, members, each, repeated=True).curvature
+        return problems.map(_local, members, each, repeated=True)
 
 
 def climb(

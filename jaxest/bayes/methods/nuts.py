@@ -1,6 +1,8 @@
 """BlackJAX's No-U-Turn sampler, run in coordinates that the mode's curvature has whitened."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -9,9 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxest._runtime.batch import Batch, take
-from jaxest.bayes.answer import Answer, Atoms, Finding, generator, slices
+from jaxest.bayes.answer import Answer, Finding, generator, slices
+from jaxest.bayes.atoms import Atoms, settled_moments
 from jaxest.bayes.methods.diagnostics import mixing
-from jaxest.bayes.methods.importance import bridge
+from jaxest.bayes.methods.funnels import Funnel, bend, fit_funnels, scales
+from jaxest.bayes.methods.importance import MOST_BEYOND, bridge
 from jaxest.bayes.methods.mode_search import ModeSearch
 from jaxest.bayes.target import Task, evaluate, log_rest, tasks
 from jaxest.core.keys import key_for
@@ -21,6 +25,7 @@ MOST_RHAT = 1.01
 LEAST_ESS = 400
 RIVAL = 1e-2  # the importance of the least mode at which a chain starts
 _MOST_DIVERGENT = 1e-3  # of the transitions
+_LEAST_SCALE = 1.0  # the strength of the weakest funnel that is worth straightening
 _SEGMENT = 250  # the most draws from one call of the kernel
 
 
@@ -41,6 +46,7 @@ class _Chain(NamedTuple):
     basis: np.ndarray
     box: np.ndarray | None
     seed: np.ndarray
+    funnels: tuple[Funnel, ...]
 
 
 def _advance(task: Task, chain: _Chain, options: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -51,15 +57,19 @@ def _advance(task: Task, chain: _Chain, options: tuple[Array, ...]) -> tuple[Arr
     problem, (count, thinning, adapting, acceptance) = task.problem, options
     place = lambda white: chain.point + chain.basis @ white
 
+    def located(white: Array) -> tuple[Array, Array]:
+        point, stretch = bend(chain.funnels, place(white)[None])
+        free, rest = log_rest(problem, point[0], chain.box)  # type: ignore[arg-type]
+        return free, rest + jnp.sum(stretch)
+
     def height(white: Array) -> Array:
-        free, rest = log_rest(problem, place(white), chain.box)  # type: ignore[arg-type]
+        free, rest = located(white)
         value = problem.objective(problem.params(free)) + rest
         return jnp.where(value < jnp.inf, value, -jnp.inf)
 
     def height_jvp(white: tuple[Array], move: tuple[Array]) -> tuple[Array, Array]:
         """The problem knows which mode of differentiation each of its terms allows."""
-        rest = lambda x: log_rest(problem, place(x), chain.box)  # type: ignore[arg-type]
-        (free, extra), (shift, change) = jax.jvp(rest, white, move)
+        (free, extra), (shift, change) = jax.jvp(located, white, move)
         value, gradient = problem.value_and_grad(free)
         return jnp.where(
             value + extra < jnp.inf, value + extra, -jnp.inf
@@ -105,9 +115,35 @@ class Nuts(Answer):
         return Atoms(values, np.full(values.shape[:2], 1 / values.shape[1]))
 
 
+def _log_density(
+    problems: Batch[Problem], members: np.ndarray, box: np.ndarray, funnels: tuple[Funnel, ...],
+    points: np.ndarray,
+) -> np.ndarray:  # fmt: skip
+    """The density in the coordinates that the chains move in."""
+    points, stretch = bend(funnels, points, np)
+    height = evaluate(problems, members, points, box).height + stretch
+    return np.where(np.isfinite(height), height, -np.inf)
+
+
+def _funnels(problems: Batch[Problem], members: np.ndarray, found: ModeSearch) -> tuple:
+    widths = 1 / np.linalg.norm(np.linalg.inv(found.basis), axis=-2)
+    held = scales(problems, members, found.centre, widths, found.box, _LEAST_SCALE)
+    # The chains must start at each mode, and a funnel fitted at one would displace the others.
+    held &= ((found.importance > RIVAL).sum(1) == 1)[:, None] | ~found.peaked[:, None]
+    return fit_funnels(problems, members, found.centre, found.basis, found.box, held)
+
+
+def _visited(found: ModeSearch, points: np.ndarray) -> np.ndarray:
+    """Whether each mode that matters is the nearest to some draw. R-hat cannot see one left out."""
+    whitener, rivals = np.linalg.inv(found.basis).mT, found.importance > RIVAL
+    draws, modes = ((x - found.centre[:, None]) @ whitener for x in (points, found.modes))
+    distance = np.sum(modes**2, -1)[:, None] - 2 * draws @ modes.mT
+    nearest = np.where(rivals[:, None], distance, np.inf).argmin(-1)
+    return ((nearest[..., None] == np.arange(rivals.shape[1])).any(1) | ~rivals).all(1)
+
+
 def _first_points(
-    problems: Batch[Problem],
-    members: np.ndarray,
+    log_density: Callable[[np.ndarray], np.ndarray],
     found: ModeSearch,
     chains: int,
     rng: np.random.Generator,
@@ -120,8 +156,7 @@ def _first_points(
     modes = found.modes[rows, np.argsort(~rivals, 1, kind="stable")[rows, turn]]
     noise = rng.normal(size=(chains, 16, size)) * np.append(np.geomspace(1.5, 0.01, 15), 0)[:, None]
     tried = modes[:, :, None] + noise @ found.basis.mT[:, None]
-    height = evaluate(problems, members, tried.reshape(count, -1, size), found.box).height
-    height = height.reshape(count, chains, -1)
+    height = log_density(tried.reshape(count, -1, size)).reshape(count, chains, -1)
     return tried[rows, np.arange(chains), np.argmax(height >= height[..., -1:] - 10 - 3 * size, -1)]
 
 
@@ -144,11 +179,13 @@ def _revised(basis: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 def _run(
     problems: Batch[Problem], members: np.ndarray, found: ModeSearch, plan: _Plan,
-    shape: tuple[int, int], lanes: int, rng: np.random.Generator,
+    funnels: tuple[Funnel, ...], shape: tuple[int, int], lanes: int, rng: np.random.Generator,
 ) -> list[np.ndarray]:  # fmt: skip
-    """The points, their heights and which diverged, after the warm-up."""
+    """The draws after the warm-up, which diverged, and the log evidence with its error."""
     (chains, draws), (count, size) = shape, found.centre.shape
-    point, basis = _first_points(problems, members, found, chains, rng), found.basis
+    log_density = functools.partial(_log_density, problems, members, found.box, funnels)
+    point, basis = _first_points(log_density, found, chains, rng), found.basis
+    by_chain = jax.tree.map(lambda x: np.repeat(x, chains, 0), funnels)
     step = np.full((count, chains), size**-0.25)
     box = np.repeat(found.box, chains, 0) if np.isfinite(found.box).any() else None
 
@@ -156,7 +193,7 @@ def _run(
         nonlocal point, step
         seeds = rng.integers(1 << 32, size=(count * chains, 2), dtype=np.uint32)
         each = _Chain(
-            point.reshape(-1, size), step.ravel(), np.repeat(basis, chains, 0), box, seeds
+            point.reshape(-1, size), step.ravel(), np.repeat(basis, chains, 0), box, seeds, by_chain
         )
         options = (length, 1 if adapting else plan.thinning, adapting, plan.acceptance)
         ran = tasks(problems, lanes, 64).map(_advance, np.repeat(members, chains), each, options)
@@ -168,7 +205,9 @@ def _run(
         basis = _revised(basis, advance(window, True)[0][:, :, window // 10 :])
     advance(plan.windows[-1], True)
     parts = [advance(min(_SEGMENT, draws - done), False) for done in range(0, draws, _SEGMENT)]
-    return [np.concatenate(x, 2) for x in zip(*parts, strict=True)]
+    points, heights, divergent = (np.concatenate(x, 2) for x in zip(*parts, strict=True))
+    evidence = bridge(log_density, found, points, heights, rng)
+    return [bend(funnels, points.reshape(count, -1, size), np)[0], divergent, *evidence]
 
 
 def nuts(
@@ -182,7 +221,7 @@ def nuts(
     """Sample each posterior; and again, longer and with smaller steps, if its checks fail."""
     (count, size), layout = found.centre.shape, problems.groups[0].layout
     kept = np.empty((count, chains, draws, layout.size))
-    rhat, ess, ess_spread = np.full((3, count, layout.size), np.nan)
+    rhat, ess, ess_tail = np.full((3, count, layout.size), np.nan)
     log_evidence, evidence_error = np.full((2, count), np.nan)
     diverging, finding = np.zeros(kept.shape[:3], bool), np.full(count, Finding.UNMIXED)
     modes, rng = (found.importance > RIVAL).sum(1), generator(key, 1)
@@ -190,34 +229,38 @@ def nuts(
     lanes = 2 if count < 4 else min(problems.groups[0].load().lanes, 8)
     for plan in (_QUICK, _PATIENT, _CAUTIOUS):
         wanted = {_QUICK: found.peaked, _PATIENT: ~found.peaked}.get(
-            plan, finding != Finding.PASSED
+            plan, ~np.isin(finding, (Finding.PASSED, Finding.OUT_OF_RANGE))
         )
         for rows in slices(np.flatnonzero(wanted), chains * draws * size):
             own, who = take(found, rows), members[rows]
-            points, heights, diverging[rows] = _run(
-                problems, who, own, plan, (chains, draws), lanes, rng
+            funnels = () if plan is _QUICK else _funnels(problems, who, own)
+            points, diverging[rows], log_evidence[rows], evidence_error[rows] = _run(
+                problems, who, own, plan, funnels, (chains, draws), lanes, rng
             )
-            values = evaluate(problems, who, points.reshape(len(rows), -1, size), own.box).values
+            values = evaluate(problems, who, points, own.box).values
             kept[rows] = values = values.reshape(len(rows), chains, draws, -1)
             moving = np.flatnonzero(np.ptp(values, (0, 1, 2)) != 0)
             checks = mixing(np.ascontiguousarray(np.moveaxis(values[..., moving], -1, 1)))
-            for whole, part in zip((rhat, ess, ess_spread), checks, strict=True):
+            for whole, part in zip((rhat, ess, ess_tail), checks, strict=True):
                 whole[np.ix_(rows, moving)] = part
             enough = np.minimum(*checks[1:]) >= min(LEAST_ESS, chains * draws / 4)
             mixed = ((checks[0] <= MOST_RHAT) & enough).all(1) & (len(moving) >= size)
+            if (modes[rows] > 1).any():
+                mixed &= _visited(own, points)
             divergent = diverging[rows].mean((1, 2)) > _MOST_DIVERGENT
             finding[rows] = np.select(
-                [~mixed & (modes[rows] > 1), ~mixed, divergent],
-                [Finding.SEVERAL_MODES, Finding.UNMIXED, Finding.DIVERGENT],
+                [own.beyond > MOST_BEYOND, ~mixed & (modes[rows] > 1), ~mixed, divergent],
+                [Finding.OUT_OF_RANGE, Finding.SEVERAL_MODES, Finding.UNMIXED, Finding.DIVERGENT],
                 Finding.PASSED,
             )
-            log_evidence[rows], evidence_error[rows] = bridge(
-                problems, who, own, points, heights, rng
-            )
     diagnostics = {
-        "rhat": rhat, "ess": ess, "ess_spread": ess_spread, "divergences": diverging.sum((1, 2)),
+        "rhat": rhat, "ess": ess, "ess_tail": ess_tail, "divergences": diverging.sum((1, 2)),
+        "ess_spread": ess_tail,  # the name that release 0.1 had for this check
         "log_evidence_error": evidence_error, "modes": modes,
     }  # fmt: skip
-    offsets = kept - kept[:, :1, :1]  # so that a fixed element comes out exactly
-    mean, sd = kept[:, 0, 0] + offsets.mean((1, 2)), offsets.std((1, 2), ddof=1)
-    return Nuts(problems, members, mean, sd, log_evidence, finding, diagnostics, kept, diverging)
+    answer = Nuts(
+        problems, members, None, None, log_evidence, finding, diagnostics, kept, diverging
+    )
+    pieces = slices(np.arange(count), kept[0].size)
+    moments = np.concatenate([settled_moments(answer.atoms(rows)) for rows in pieces])
+    return dataclasses.replace(answer, mean=moments[:, 0], sd=moments[:, 1])

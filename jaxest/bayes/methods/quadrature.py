@@ -14,13 +14,14 @@ import numpy as np
 
 from jaxest._runtime.batch import Batch, take
 from jaxest._runtime.traced import Traced
-from jaxest.bayes.answer import Answer, Atoms, Finding, moments, normalised, slices
+from jaxest.bayes.answer import Answer, Finding, slices
+from jaxest.bayes.atoms import Atoms, moments, normalised, settled_moments
 from jaxest.bayes.methods.mode_search import ModeSearch
+from jaxest.bayes.methods.tails import follow_tails
 from jaxest.bayes.target import apply, evaluate, float_range
 from jaxest.core.errors import EstimationWarning
 from jaxest.core.problem import Problem
 
-FEW_PARAMETERS = 3  # up to which quadrature is the default
 MOST_PARAMETERS = 4
 TOLERANCE = 3e-4  # of the log evidence, and of means and standard deviations in units of the latter
 _NODES = {  # along each axis, at each level
@@ -34,6 +35,7 @@ _MOST_WORK = 1 << 33  # numbers touched by one grid
 _REACH = 7.5  # of the first grid, in standard deviations
 _TAIL = 2e-5  # the share of the mass, or of a variance, that may lie beyond an edge
 _FAR_TAIL = 1e-14  # a moment that gathers where there is less mass than this does not exist
+_HUGE = 1e150  # the largest value whose square can be summed
 _RIVAL = 1e-6  # the importance of the least mode that a grid must resolve
 
 
@@ -75,24 +77,27 @@ class Quadrature(Answer):
         count = max(self.atom_count() * fine, 2 * self.diagnostics["nodes"][rows].max())
         white, slopes = grid.stretched(_lattice(int(min(count, 1 << 21)), size))
         points = grid.centre[:, None] + white @ grid.basis.mT
-        found = evaluate(self.problems, self.members[rows], points, grid.box)
+        edge = take(self.found, rows).edge
+        found = evaluate(self.problems, self.members[rows], points, grid.box, edge)
         return Atoms(found.values, normalised(found.height + slopes.sum(-1))[0])
 
     def moments_of(self, rows: np.ndarray, fn: Traced) -> np.ndarray:
         """A function can outgrow the grid of the parameters, and then gets one of its own."""
         values, weights = atoms = self.atoms_of(rows, fn)
-        mean, sd = moments(atoms)
+        (mean, sd), result = moments(atoms), settled_moments(atoms, on_grid=True)
         rim = (np.abs(_lattice(weights.shape[1], self.grid.centre.shape[1]) - 0.5) > 0.48).any(1)
         squares = np.where(weights[:, rim, None] > 0, values[:, rim] - mean[:, None], 0) ** 2
         beyond = (weights[:, None, rim] @ squares)[:, 0] > TOLERANCE * sd**2
         if len(wide := np.flatnonzero((beyond | np.isinf(sd)).any(1))):
             found, integrand = take(self.found, rows[wide]), (fn, values.shape[-1])
             own = quadrature(self.problems, self.members[rows[wide]], found, integrand)
-            mean[wide], sd[wide] = own.mean, own.sd
-            if (own.finding != Finding.PASSED).any():
+            failed, known = own.finding != Finding.PASSED, np.stack([own.mean, own.sd], 1)
+            lost = failed[:, None, None] & np.isnan(result[wide]) & np.isfinite(known)
+            result[wide] = np.where(lost, np.nan, known)
+            if np.isfinite(result[wide[failed]]).all((1, 2)).any():
                 text = "The tails of this function are too heavy for its moments to be trusted."
                 warnings.warn(text + " Use quantiles.", EstimationWarning, stacklevel=2)
-        return np.stack([mean, sd], 1)
+        return result
 
 
 def _work(problems: Batch[Problem]) -> int:
@@ -170,7 +175,7 @@ def _integrate(
         steps = white * grid.basis[:, None, k]
         steps[..., 0] += grid.centre[:, k, None]
         points[..., k] = _outer_sum(steps)
-    height, _, values = evaluate(problems, members, points, grid.box)
+    height, _, values = evaluate(problems, members, points, grid.box, found.edge)
     values = values if fn is None else apply(problems, members, values, fn)
     weights, log_sum = normalised(height + _outer_sum(slopes))
     log_evidence = log_sum + np.linalg.slogdet(grid.basis)[1] - size * np.log(nodes)
@@ -180,7 +185,9 @@ def _integrate(
     likeliest = values[rows, height.argmax(1)]
     offsets = np.subtract(values.mT, likeliest[..., None], order="C")
     if not np.isfinite(np.vdot(offsets, offsets)):
-        np.clip(np.nan_to_num(offsets, copy=False), -1e150, 1e150, out=offsets)
+        np.clip(np.nan_to_num(offsets, copy=False), -_HUGE, _HUGE, out=offsets)
+        overflowed = ((np.abs(offsets) == _HUGE) @ weights[..., None])[..., 0] > _FAR_TAIL
+        order = np.where(overflowed, 0, order)
     shift = (offsets @ weights[..., None]) * (order > 0)[..., None]
     offsets -= shift
     terms = np.empty((count, 1 + 2 * elements, len(weights.T)))
@@ -215,7 +222,10 @@ def _integrate(
         1,
     )
     span, tail, heavy = _respan(grid, profiles, places, roughness)
-    limits = float_range(problems.groups[0].layout, grid.box)[:, None]
+    limits = float_range(problems.groups[0].layout, grid.box)
+    if found.edge is not None:
+        limits = np.where(np.isfinite(found.edge), limits * np.inf, limits)
+    limits = limits[:, None]
     endless = (np.abs(white).max((1, 2)) > 1e12) & (profiles[:, :, 0, [0, -1]].max((1, 2)) > _TAIL)
     if max(points.max(), -points.min()) > np.abs(limits).min():
         beyond = ((points < limits[..., 0]) | (points > limits[..., 1])).any(-1)
@@ -252,6 +262,16 @@ def _respan(
     span = np.where(tail > _TAIL, grid.span + outward * growth, span)
     kept = np.stack([places.min(1) - 1, places.max(1) + 1], -1)
     return outward * np.maximum(outward * span, outward * kept), tail.max((1, 2)), heavy
+
+
+def _only_slow(problems: Batch[Problem], members: np.ndarray, found: ModeSearch) -> np.ndarray:
+    """Whether mass that a grid could not contain lies in tails that do fall off in the end."""
+    slow = found.beyond > 0
+    for held in np.diag(logarithmic := problems.groups[0].layout.logarithmic)[logarithmic]:
+        held = np.tile(held, (len(members), 1))
+        tails = follow_tails(problems, members, found.centre, held, found.box)
+        slow = np.where(tails.level.any((1, 2)), np.nan, slow + tails.beyond.sum((1, 2)))
+    return slow > 0
 
 
 def quadrature(
@@ -299,6 +319,8 @@ def quadrature(
                 span[rows], order[rows] = np.nan_to_num(new.span), new.order
         if not active.any():
             break
+    if fn is None and len(rows := np.flatnonzero(finding == Finding.IMPROPER)):
+        finding[rows[_only_slow(problems, members[rows], take(found, rows))]] = Finding.OUT_OF_RANGE
     improper = finding == Finding.IMPROPER
     mean[improper], sd[improper], log_evidence[improper] = np.nan, np.nan, np.nan
     diagnostics = {"error": error, "nodes": nodes, "modes": (found.importance > _RIVAL).sum(1)}
