@@ -46,6 +46,12 @@ def test_nuts_agrees_with_the_conjugate_regression():
     assert tree["posterior"]["beta"].shape == (4, 1000, 5)
     assert not tree["sample_stats"]["diverging"].any()
     assert len(jx.plot(result).axes) == 6
+    # BlackJAX has its own version of these figures, which is independent of ArviZ's.
+    from blackjax import diagnostics
+
+    for name, theirs in (("rhat", "rhat"), ("ess", "ess_bulk"), ("ess_tail", "ess_tail")):
+        expected = jax.jit(getattr(diagnostics, theirs))(tree["posterior"]["beta"].values)
+        close(checks[name]["beta"], expected, 1e-6 if name == "rhat" else 0.01)
 
 
 def test_laplace_is_exact_for_a_normal_posterior_and_says_when_it_is_not():
@@ -91,19 +97,31 @@ def test_a_second_mode_is_not_passed_over():
             jx.posterior(Squared(root=5.0), X + 30, {"root": jx.Normal(1, 9)}, method=method)
 
 
-def test_a_funnel_is_reported():
-    class Schools(jx.Model):
-        effect: jax.Array = jx.param(shape=8)
+def test_a_funnel_that_cannot_be_straightened_is_reported():
+    class Ring(jx.Model):
+        effect: jax.Array = jx.param(shape=2)
         spread: jax.Array = jx.param(jx.positive)
 
         def log_likelihood(self, y):
             normal = jax.scipy.stats.norm.logpdf
-            return jnp.sum(normal(y, self.effect, 10) + normal(self.effect, 0, self.spread))
+            radius = jnp.linalg.norm(self.effect)
+            return jnp.sum(normal(y, self.effect, 1)) + normal(radius, 1, self.spread)
 
-    prior = {"effect": jx.Flat(), "spread": jx.LogNormal(0, 3)}
+    prior = {"effect": jx.Flat(), "spread": jx.LogNormal(-1, 1.2)}
     with pytest.warns(jx.EstimationWarning, match="not mixed|funnel"):
-        result = jx.posterior(Schools(), np.linspace(-5, 5, 8), prior, draws=200)
+        result = jx.posterior(Ring(), np.array([-1.0, 1]), prior, method="nuts", draws=60)
     assert result.status == jx.Status.NOT_CONVERGED
+
+
+def test_a_mode_at_which_no_chain_starts_is_not_passed_over():
+    class Squared(jx.Model):
+        root: jax.Array
+
+        def log_prob(self, x):
+            return -((x - self.root**2) ** 2)
+
+    with pytest.warns(jx.EstimationWarning, match="at least 2 modes"):
+        jx.posterior(Squared(root=5.0), X + 30, {"root": jx.Normal(1, 9)}, method="nuts", chains=1)
 
 
 def test_mixing_figures_match_an_autoregression():

@@ -1,8 +1,9 @@
 """Find the coordinates that set the widths of others, and take that dependence out.
 
-A scale with the logarithm u adds `exp(rate * u) * B` to the curvature of the other coordinates.
-Along the eigenvectors of B their mean and width given u then have a closed form, which is exact
-for normal effects. Sampling the standardised values is a partly non-centred parameterisation.
+A scale adds some multiple of one matrix to the curvature of the other coordinates. Along that
+matrix's eigenvectors their mean and width given the scale have a closed form, which is exact for
+normal effects. Sampling the standardised values is a partly non-centred parameterisation. The
+fit affects only the efficiency of the chains, as their density includes its Jacobian.
 """
 
 from typing import Any, NamedTuple
@@ -11,53 +12,73 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxest._runtime.batch import Batch
+from jaxest.bayes.answer import slices
 from jaxest.bayes.methods.modes import expansion
 from jaxest.bayes.target import evaluate
 from jaxest.core.problem import Problem
 
 _MOST_SCALES = 4
 _NUDGE = 0.25  # of a log scale, over which the curvature is compared
+_KNOTS = np.sinh(np.linspace(-3.6, 3.6, 49))  # offsets of a scale at which a precision is measured
+_PROBE = np.array([-0.1, 0, 0.1])  # in widths, for that measurement
 _ROUNDING = 1e-6  # in a share of the curvature
+
+
+def _strengths(
+    problems: Batch[Problem], members: np.ndarray, point: np.ndarray, widths: np.ndarray,
+    box: np.ndarray,
+) -> np.ndarray:  # fmt: skip
+    """Over the width of each axis, the total change in the log precisions of the others."""
+    (count, size), three = point.shape, np.array([-1, 0, 1])[:, None]
+    signs, parts = np.random.default_rng(0).choice([-1, 1], (2, 1, size)), []
+    for axes in slices(np.arange(size), 12 * count * size):
+        own = np.eye(size)[axes, None, None, None]
+        along = three[::2, None, None] * own * np.minimum(widths, 1)[:, None, None, None, None]
+        across = three * signs * (1 - own) * widths[:, None, None, None, None]
+        points = point[:, None] + (along + across).reshape(count, -1, size)
+        height = evaluate(problems, members, points, box).height
+        # A second difference along random signs estimates the trace of the whitened curvature.
+        trace = (height.reshape(count, len(axes), 2, -1, 3) @ [-1, 2, -1]).mean(-1)
+        parts.append(np.abs(trace[..., 1] - trace[..., 0]) / 2)
+    return np.nan_to_num(np.hstack(parts), posinf=0)
 
 
 def scales(
     problems: Batch[Problem], members: np.ndarray, point: np.ndarray, widths: np.ndarray,
     box: np.ndarray, least: float,
 ) -> np.ndarray:  # fmt: skip
-    """The axes over whose width the others' log precisions change by over `least` in all."""
-    count, size = point.shape
-    strength, signs = np.zeros((count, size)), np.random.default_rng(0).choice([-1, 1], (2, size))
-    three = np.array([-1, 0, 1])[:, None]
-    for axis, own in enumerate(np.eye(size)):
-        along = three[::2] * (own * np.minimum(widths, 1))[:, None]
-        across = three * (signs * (1 - own) * widths[:, None])[:, :, None]
-        points = point[:, None, None, None] + along[:, :, None, None] + across[:, None]
-        height = evaluate(problems, members, points.reshape(count, -1, size), box).height
-        # A second difference along random signs estimates the trace of the whitened curvature.
-        trace = (height.reshape(count, 2, -1, 3) @ [-1, 2, -1]).mean(-1)
-        strength[:, axis] = np.abs(np.diff(trace)[:, 0]) / 2
-    strength = np.nan_to_num(strength, posinf=0)
-    rank = np.argsort(np.argsort(-strength, 1), 1)
-    return (strength > least) & (rank < min(_MOST_SCALES, size - 1))
+    """The axes that set the widths of others, with a strength of over `least`."""
+    held, rows = np.zeros(point.shape, bool), np.arange(len(point))
+    # One at a time, since an effect also seems to set the width of its own scale.
+    for _ in range(min(_MOST_SCALES, point.shape[1] - 1)):
+        moving = np.where(held, 0, widths)[rows]
+        strength = _strengths(problems, members[rows], point[rows], moving, box[rows])
+        rows, strength = (x[strength.max(1) > least] for x in (rows, strength))
+        if not len(rows):
+            break
+        held[rows, strength.argmax(1)] = True
+    return held
 
 
 class Funnel(NamedTuple):
     """How the other coordinates follow one scale. It changes nothing at `centre`."""
 
     centre: np.ndarray
-    rate: np.ndarray  # zero but at the scale's own axis
+    axis: np.ndarray  # one at the scale, and zero elsewhere
+    slopes: np.ndarray  # between the knots, of the log precision that changes most
     directions: np.ndarray  # columns, each of unit width at the centre
     duals: np.ndarray  # the columns that measure along those
-    share: np.ndarray  # of each direction's curvature that is due to the scale
-    pull: np.ndarray  # the gradient along it that is due to the scale
+    share: np.ndarray  # the change in each direction's precision, relative to the greatest
+    pull: np.ndarray  # the change in the gradient along it, likewise
 
 
 def bend(funnels: tuple[Funnel, ...], point: Any, xp: Any = jnp) -> tuple[Any, Any]:
     """The points that standardised ones stand for, and the log Jacobian: (..., any, size)."""
-    stretch = 0.0
-    for centre, rate, directions, duals, share, pull in funnels:
+    stretch, low, high = 0.0, _KNOTS[:-1], _KNOTS[1:]
+    for centre, axis, slopes, directions, duals, share, pull in funnels:
         offset = point - centre[..., None, :]
-        growth = xp.exp(offset @ rate[..., None])
+        travelled = xp.clip(offset @ axis[..., None], low, high) - np.clip(0, low, high)
+        growth = xp.exp(travelled @ slopes[..., None])
         precision = 1 - share[..., None, :] + share[..., None, :] * growth
         move = (offset @ duals) * (precision**-0.5 - 1)
         point = point + (move + pull[..., None, :] * (growth - 1) / precision) @ directions.mT
@@ -84,18 +105,19 @@ def fit_funnels(
     white /= np.sqrt(np.maximum(np.abs(sizes), _ROUNDING))[:, None]
     moving = np.where(held[..., None], 0, white)
     gradient, curvature = expanded(0, moving)
-    funnels = []
-    for axis in np.flatnonzero(held.any(0)):
-        (slope, above), (_, below) = (expanded(s * _NUDGE * eye[axis], moving) for s in (1, -1))
-        rise, fall = (np.trace(x, 0, 1, 2) for x in (above - curvature, curvature - below))
-        growth = rise / fall
-        usable = held[:, axis] & (growth > 0) & (np.abs(np.log(growth)) > _NUDGE / 4)
-        usable &= np.isfinite(growth)
-        growth = np.where(usable, growth, 2)[:, None]
-        share, turn = np.linalg.eigh((above - curvature) / (growth - 1)[..., None])
-        share = np.where(usable[:, None] & (share > _ROUNDING), np.minimum(share, 1), 0)
-        pull = ((slope - gradient)[:, None] @ turn)[:, 0] / (growth - 1) * (share > 0)
-        duals = np.where(held[..., None], 0, np.linalg.inv(white).mT) @ turn
-        rate = eye[axis] * np.log(growth) / _NUDGE * usable[:, None]
-        funnels.append(Funnel(centre, rate, moving @ turn, duals, share, pull))
+    duals, funnels = np.where(held[..., None], 0, np.linalg.inv(white).mT), []
+    for k in np.flatnonzero(held.any(0)):
+        slope, nudged = expanded(_NUDGE * eye[k], moving)
+        change, turn = np.linalg.eigh(nudged - curvature)
+        rows, most = np.arange(len(centre)), np.abs(change).argmax(1)
+        greatest, directions = change[rows, most, None], moving @ turn
+        share = np.where(held[:, [k]] & (change / greatest > _ROUNDING), change / greatest, 0)
+        pull = np.where(share > 0, ((slope - gradient)[:, None] @ turn)[:, 0] / greatest, 0)
+        across = _PROBE[:, None] * directions[rows, None, None, :, most]
+        steps = (_KNOTS[:, None, None] * eye[k] + across).reshape(len(rows), -1, len(eye))
+        height = evaluate(problems, members, centre[:, None] + steps, box).height
+        precision = height.reshape(len(rows), -1, 3) @ [-1, 2, -1]
+        slopes = np.nan_to_num(np.diff(np.log(precision)) / np.diff(_KNOTS), posinf=0, neginf=0)
+        axis = eye[k] * held[:, [k]]
+        funnels.append(Funnel(centre, axis, slopes, directions, duals @ turn, share, pull))
     return tuple(funnels)

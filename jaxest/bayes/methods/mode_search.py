@@ -278,7 +278,8 @@ def survey(
     for _ in range(3):
         old, last = box[rows], take(ladder, rows)
         box[rows] = _walls(problems, members[rows], take(top, rows), old, last)
-        starts = _reboxed(take(top, rows), last.widths().max(-1), old, box[rows])
+        widths = np.minimum(last.widths().max(-1), np.where(logarithmic, 1, np.inf))
+        starts = _reboxed(take(top, rows), widths, old, box[rows])
         rows, starts = (x[(box[rows] != old).any((1, 2))] for x in (rows, starts))
         if not len(rows):
             break

@@ -35,6 +35,7 @@ _MOST_WORK = 1 << 33  # numbers touched by one grid
 _REACH = 7.5  # of the first grid, in standard deviations
 _TAIL = 2e-5  # the share of the mass, or of a variance, that may lie beyond an edge
 _FAR_TAIL = 1e-14  # a moment that gathers where there is less mass than this does not exist
+_DIVERGING = 0.05  # the share of a moment that shows it gathering there
 _HUGE = 1e150  # the largest value whose square can be summed
 _RIVAL = 1e-6  # the importance of the least mode that a grid must resolve
 
@@ -184,10 +185,10 @@ def _integrate(
     rows, elements = np.arange(count), values.shape[-1]
     likeliest = values[rows, height.argmax(1)]
     offsets = np.subtract(values.mT, likeliest[..., None], order="C")
-    if not np.isfinite(np.vdot(offsets, offsets)):
+    if overflows := not np.isfinite(np.vdot(offsets, offsets)):
         np.clip(np.nan_to_num(offsets, copy=False), -_HUGE, _HUGE, out=offsets)
-        overflowed = ((np.abs(offsets) == _HUGE) @ weights[..., None])[..., 0] > _FAR_TAIL
-        order = np.where(overflowed, 0, order)
+        sizes = np.abs(offsets)
+        vast = np.tile((sizes > _HUGE**0.5) & (sizes.max(-1, keepdims=True) == _HUGE), (1, 2, 1))
     shift = (offsets @ weights[..., None]) * (order > 0)[..., None]
     offsets -= shift
     terms = np.empty((count, 1 + 2 * elements, len(weights.T)))
@@ -222,6 +223,8 @@ def _integrate(
         1,
     )
     span, tail, heavy = _respan(grid, profiles, places, roughness)
+    if overflows:  # a moment that gathers where its values were clipped only seems to converge
+        heavy[:, 1:] |= np.sum(terms[:, 1:] * vast, -1) > _DIVERGING
     limits = float_range(problems.groups[0].layout, grid.box)
     if found.edge is not None:
         limits = np.where(np.isfinite(found.edge), limits * np.inf, limits)
@@ -251,7 +254,7 @@ def _respan(
     edge, ratio = inward[..., 0], np.nan_to_num(inward[..., 0] / inward[..., 1], nan=0)
     ratio = np.minimum(ratio, 1 - 0.1 / nodes)
     tails = edge * np.maximum(ratio / (1 - ratio), 0.2)
-    heavy = ((edge[..., :1] < _FAR_TAIL) & (tails > 0.05)).any((1, 2))
+    heavy = ((edge[..., :1] < _FAR_TAIL) & (tails > _DIVERGING)).any((1, 2))
     tail = tails.max(-1)
     spare = np.sum(np.cumsum(inward.max(3), -1) < _TAIL * 1e-3, -1) - 1
     # A rough grid may have stepped over mass, so it gives up less.

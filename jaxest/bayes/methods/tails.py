@@ -19,7 +19,8 @@ NEGLIGIBLE = 30.0  # a fall in a log density beyond which nothing counts
 LEAST_FALL = 1e-5  # of the log mass over the last stride; any less may be rounding
 _STRIDES = 2 * 1.25 ** np.arange(16)  # which add up to nearly the range of a float
 _SLAB = 1e-6  # half the thickness
-_RESOLUTION = 1e-7  # the least width of a slab's mass, relative to its position
+_RESOLUTION = 1e-10  # the least width of a slab's mass, relative to its position
+_SPARE = 10.0  # how much further than a slab a single point can go before the digits run out
 
 
 class _Slab(NamedTuple):
@@ -27,6 +28,7 @@ class _Slab(NamedTuple):
     basis: np.ndarray  # a root of its covariance, with a unit width along the held axes
     height: np.ndarray
     mass: np.ndarray  # NaN where it cannot be told
+    room: np.ndarray  # by how much the log of its least width exceeds the resolution
 
 
 class Tails(NamedTuple):
@@ -55,11 +57,10 @@ def _slab(
     # The walls of the slab give each held coordinate a logistic density, of curvature one half.
     basis = np.where(held[..., None], basis / np.sqrt(2), basis)
     widths = 1 / np.linalg.norm(np.linalg.inv(basis), axis=-2)
-    resolved = peak & (widths > _RESOLUTION * np.abs(mode)).all(1)
-    mass = np.where(resolved, height + np.linalg.slogdet(basis)[1], np.nan)
-    return _Slab(
-        np.where(held, point, mode), basis, height, np.where(height > -np.inf, mass, -np.inf)
-    )
+    room = np.log(widths / np.abs(mode) / _RESOLUTION).min(1)
+    mass = np.where(peak & (room > 0), height + np.linalg.slogdet(basis)[1], np.nan)
+    mass = np.where(height > -np.inf, mass, -np.inf)
+    return _Slab(np.where(held, point, mode), basis, height, mass, room)
 
 
 def follow_tails(
@@ -95,11 +96,15 @@ def follow_tails(
             going = going[known & (new.mass > best.mass[own] - NEGLIGIBLE)]
         depth = best.mass[rows] - last.mass
         unfinished = (depth < NEGLIGIBLE) & ~np.isfinite(walls[rows, axis, side])
-        level[rows, axis, side] = unfinished & (fall <= LEAST_FALL)
-        slow = unfinished & (fall > LEAST_FALL)
-        beyond[rows, axis, side] = np.where(slow, 1 / (1 + np.exp(depth) * fall / length), 0)
+        left = np.minimum(sign * (limits[axis, side] - last.point[:, axis]), _STRIDES.sum())
+        # A walk can also end at a slab without a regular mode, and a rise until then shows nothing.
+        spent = np.minimum(left, last.room) < 2 * length
+        level[rows, axis, side] = unfinished & (np.where(spent, fall, np.abs(fall)) <= LEAST_FALL)
+        slow, slope = unfinished & (fall > LEAST_FALL), fall / length
+        odds = np.exp(depth + slope * np.where(spent, _SPARE, left)) * slope
+        beyond[rows, axis, side] = np.where(slow, 1 / (1 + odds), 0)
         # Only where the others keep their widths does the density say all about the mass.
-        plain = slow & (np.abs(drop - fall) < LEAST_FALL + 1e-2 * fall)
+        plain = slow & spent & (np.abs(drop - fall) < LEAST_FALL + 1e-2 * fall)
         edge[rows[plain], axis, side] = last.point[plain, axis]
 
     # A second round starts from the heaviest slab, and so takes short strides where that is.
