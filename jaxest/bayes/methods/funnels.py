@@ -6,6 +6,7 @@ normal effects. Sampling the standardised values is a partly non-centred paramet
 fit affects only the efficiency of the chains, as their density includes its Jacobian.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ _MOST_SCALES = 4
 _NUDGE = 0.25  # of a log scale, over which the curvature is compared
 _KNOTS = np.sinh(np.linspace(-3.6, 3.6, 49))  # offsets of a scale at which a precision is measured
 _PROBE = np.array([-0.1, 0, 0.1])  # in widths, for that measurement
+_LEAST_APART = 1e-3  # the squared sine of the angle between two necks that can both be kept
 _ROUNDING = 1e-6  # in a share of the curvature
 
 
@@ -105,7 +107,7 @@ def fit_funnels(
     white /= np.sqrt(np.maximum(np.abs(sizes), _ROUNDING))[:, None]
     moving = np.where(held[..., None], 0, white)
     gradient, curvature = expanded(0, moving)
-    duals, funnels = np.where(held[..., None], 0, np.linalg.inv(white).mT), []
+    funnels = []
     for k in np.flatnonzero(held.any(0)):
         slope, nudged = expanded(_NUDGE * eye[k], moving)
         change, turn = np.linalg.eigh(nudged - curvature)
@@ -119,5 +121,29 @@ def fit_funnels(
         precision = height.reshape(len(rows), -1, 3) @ [-1, 2, -1]
         slopes = np.nan_to_num(np.diff(np.log(precision)) / np.diff(_KNOTS), posinf=0, neginf=0)
         axis = eye[k] * held[:, [k]]
-        funnels.append(Funnel(centre, axis, slopes, directions, duals @ turn, share, pull))
-    return tuple(funnels)
+        active = turn * (share > 0)[:, None]
+        funnels.append(Funnel(centre, axis, slopes, active, active, share, pull))
+    duals = np.where(held[..., None], 0, np.linalg.inv(white).mT)
+    return tuple(
+        x._replace(directions=moving @ x.directions, duals=duals @ x.duals)
+        for x in _untangled(funnels)
+    )
+
+
+def _untangled(funnels: list[Funnel]) -> Iterator[Funnel]:
+    """Whitened funnels in an order, and with directions, such that each keeps the earlier necks.
+
+    One that overlaps the others, as the noise's scale does, cannot be kept, and so goes first.
+    """
+    eye = np.eye(funnels[0].share.shape[1])
+    spanned = 0 * eye
+    for funnel in sorted(funnels, key=lambda x: -np.count_nonzero(x.share)):
+        own = funnel.duals
+        apart = own - spanned @ own
+        overlap = apart.mT @ apart + eye * (funnel.share == 0)[:, None]
+        separate = (np.linalg.eigvalsh(overlap)[:, 0] > _LEAST_APART)[:, None, None]
+        directions = np.where(
+            separate, apart @ np.linalg.inv(np.where(separate, overlap, eye)), own
+        )
+        spanned = np.where(separate, spanned + directions @ apart.mT, own @ own.mT)
+        yield funnel._replace(directions=directions)
