@@ -58,7 +58,7 @@ def _normal(rng, count):
 
 def _plentiful(rng, count):
     loc, scale = rng.normal(0, 2, count), rng.lognormal(0, 0.5, count)
-    return {"loc": loc, "scale": scale}, rng.normal(loc, scale, (201, count)).T
+    return {"loc": loc, "scale": scale}, rng.normal(loc, scale, (401, count)).T
 
 
 def _skewed(rng, count):

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 _LOPSIDED = 1e-2  # the share of a moment in one point, above which its tail is examined
+_OUTLYING = 4.0  # if that point is also so many standard deviations out
 _OVERWHELMING = 0.5  # the share of a variance in one point that no tail excuses
-_TAIL_POINTS = 64
+_TAIL_POINTS, _TAIL_MASS = 64, 0.06  # the most that count as a tail
 # The tail index is 1 at a simple pole. A mean needs it under 1 and a variance under 1/2, and these
 # limits allow for the noise of Hill's estimate.
 _MOST_INDEX = np.array([0.75, 0.56])
@@ -33,15 +34,16 @@ def moments(atoms: Atoms) -> tuple[np.ndarray, np.ndarray]:
     values, weights = atoms
     likeliest = np.take_along_axis(values, weights.argmax(1)[:, None, None], 1)
     offsets = np.where(weights[..., None] > 0, values - likeliest, 0)
-    shift = weights[:, None] @ offsets
-    return (likeliest + shift)[:, 0], np.sqrt(weights[:, None] @ (offsets - shift) ** 2)[:, 0]
+    average = lambda x: np.einsum("ij,ijk->ik", weights, x)  # BLAS is slow on such thin products
+    shift = average(offsets)
+    return likeliest[:, 0] + shift, np.sqrt(average((offsets - shift[:, None]) ** 2))
 
 
 def _tail_index(sizes: np.ndarray, weights: np.ndarray, largest: int) -> float:
     """Hill's estimate, from the tail that ends at the point that matters most. NaN if it ties."""
     order = np.argsort(-sizes)
     reached = np.cumsum(weights[order])
-    wanted = min(_TAIL_POINTS * weights[sizes >= sizes[largest]].sum(), _TAIL_POINTS / 1000)
+    wanted = min(_TAIL_POINTS * weights[sizes >= sizes[largest]].sum(), _TAIL_MASS)
     count = max(int(np.searchsorted(reached, wanted)), 1)
     tail, threshold = order[:count], sizes[order[count]]
     if not threshold > 0:
@@ -57,17 +59,18 @@ def settled_moments(atoms: Atoms, on_grid: bool = False) -> np.ndarray:
     """
     found = np.stack(moments(atoms), 1)
     values, weights = atoms
-    gaps = np.where(weights[..., None] > 0, np.abs(values - found[:, :1]), 0)
-    squares = weights[..., None] * gaps**2
-    most = _MOST_INDEX_ON_GRID if on_grid else _MOST_INDEX
-    lopsided = (squares.max(1) > _LOPSIDED * squares.sum(1)) & (weights.shape[1] > _TAIL_POINTS)
+    gaps = np.where(weights[..., None] > 0, values - found[:, :1], 0) ** 2
+    terms = weights[..., None] * gaps
+    gap, term = (np.take_along_axis(x, terms.argmax(1)[:, None], 1)[:, 0] for x in (gaps, terms))
+    variance, most = found[:, 1] ** 2, _MOST_INDEX_ON_GRID if on_grid else _MOST_INDEX
+    lopsided = (term > _LOPSIDED * variance) & (gap > _OUTLYING**2 * variance)
     for row, column in zip(*np.nonzero(lopsided), strict=True):
         live = weights[row] > 0
         x, mass = values[row, live, column], weights[row, live]
         sizes = np.abs(x - np.quantile(x, 0.5, weights=mass, method="inverted_cdf"))
-        terms = mass * sizes ** np.array([[1], [2]])
-        shares = terms.max(1) / terms.sum(1)
-        index = _tail_index(sizes, mass, int(terms[1].argmax()))
+        parts = mass * sizes ** np.array([[1], [2]])
+        shares = parts.max(1) / parts.sum(1)
+        index = _tail_index(sizes, mass, int(parts[1].argmax()))
         unsettled = (shares > _LOPSIDED) & (index > most)
         unsettled[1] |= shares[1] > _OVERWHELMING and index > 0
         found[row, unsettled, column] = np.nan

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxest.bayes.answer import Finding
 from jaxest.bayes.methods.importance import MOST_DISCREPANCY
-from jaxest.bayes.methods.nuts import MOST_RHAT
+from jaxest.bayes.methods.nuts import LEAST_ESS, MOST_RHAT
 from jaxest.bayes.methods.quadrature import TOLERANCE
 from jaxest.core.data.faults import describe_data, describe_start, terms_at
 from jaxest.core.errors import listing
@@ -81,8 +81,9 @@ def describe(problem: Problem, entry: Any, method: str, diagnostics: dict[str, A
         Finding.SEVERAL_MODES: f"The posterior has at least {diagnostics.get('modes')} modes, "
         "and this result does not weigh them against each other. If they are relabellings of a "
         "mixture, order a parameter with jx.ordered.",
-        Finding.UNMIXED: f"The chains have not mixed (R-hat should be under {MOST_RHAT}). Raise "
-        "draws, reparameterise the model, and check that the posterior is proper.",
+        Finding.UNMIXED: f"The chains have not mixed (R-hat should be under {MOST_RHAT}, and the "
+        f"effective sample over {LEAST_ESS}). Raise draws, reparameterise the model, and "
+        "check that the posterior is proper.",
         Finding.DIVERGENT: "The divergences show a funnel or an edge that the chains cannot "
         "follow. Write hierarchical effects as a scale times standard ones, and declare limits "
         "as constraints.",
