@@ -1,6 +1,7 @@
 """What a posterior's finding means, and what to try."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ def unsettled(names: Sequence[str], mean: np.ndarray, sd: np.ndarray) -> str:
     no_mean = ~np.isfinite(mean)
     lacking = {"a mean": no_mean, "a standard deviation": ~np.isfinite(sd) & ~no_mean}
     parts = [
-        f"The tails of {listing([names[k] for k in np.flatnonzero(where)])} are too heavy for "
+        f"The tails of {listing(list(compress(names, where)))} are too heavy for "
         f"{moment} to settle."
         for moment, where in lacking.items()
         if where.any()

@@ -261,8 +261,8 @@ def survey(
     count, size = top.point.shape
     box = np.tile([-np.inf, np.inf], (count, size, 1))
     logarithmic = problems.groups[0].layout.logarithmic
-    necks = _necks(logarithmic, found, begun.free)
-    top = _grounded(problems, members, top, begun.free, box)
+    necks = _necks(logarithmic, found, start := np.asarray(begun.free))
+    top = _grounded(problems, members, top, start, box)
     ladder = _ladder(problems, members, top, box)
 
     def move(rows: np.ndarray, new: Modes) -> None:

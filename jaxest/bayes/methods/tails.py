@@ -99,7 +99,7 @@ def follow_tails(
         left = np.minimum(sign * (limits[axis, side] - last.point[:, axis]), _STRIDES.sum())
         # A walk can also end at a slab without a regular mode, and a rise until then shows nothing.
         spent = np.minimum(left, last.room) < 2 * length
-        level[rows, axis, side] = unfinished & (np.where(spent, fall, np.abs(fall)) <= LEAST_FALL)
+        level[rows, axis, side] = unfinished & (fall <= LEAST_FALL) & (spent | (fall > -LEAST_FALL))
         slow, slope = unfinished & (fall > LEAST_FALL), fall / length
         odds = np.exp(depth + slope * np.where(spent, _SPARE, left)) * slope
         beyond[rows, axis, side] = np.where(slow, 1 / (1 + odds), 0)
@@ -111,7 +111,7 @@ def follow_tails(
     wanted = held
     for _ in range(2):
         before = best.point.copy()
-        for axis in np.flatnonzero(wanted.any(0)):
+        for axis in np.flatnonzero(wanted.any(0)).tolist():
             for side in (0, 1):
                 walk(np.flatnonzero(wanted[:, axis]), axis, side)
         moved = (held & (np.abs(best.point - before) > _STRIDES[:2].sum())).any(1)
