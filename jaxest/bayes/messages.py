@@ -1,12 +1,14 @@
 """What a posterior's finding means, and what to try."""
 
+from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from jaxest.bayes.answer import Finding
 from jaxest.bayes.methods.importance import MOST_DISCREPANCY
-from jaxest.bayes.methods.nuts import MOST_RHAT
+from jaxest.bayes.methods.nuts import LEAST_ESS, MOST_RHAT
 from jaxest.bayes.methods.quadrature import TOLERANCE
 from jaxest.core.data.faults import describe_data, describe_start, terms_at
 from jaxest.core.errors import listing
@@ -43,6 +45,19 @@ def _no_density(problem: Problem, origin: np.ndarray) -> str:
     )
 
 
+def unsettled(names: Sequence[str], mean: np.ndarray, sd: np.ndarray) -> str:
+    """Why some moments are not finite, or nothing if all are."""
+    no_mean = ~np.isfinite(mean)
+    lacking = {"a mean": no_mean, "a standard deviation": ~np.isfinite(sd) & ~no_mean}
+    parts = [
+        f"The tails of {listing(list(compress(names, where)))} are too heavy for "
+        f"{moment} to settle."
+        for moment, where in lacking.items()
+        if where.any()
+    ]
+    return " ".join([*parts, "Use the median and an interval."]) if parts else ""
+
+
 def describe(problem: Problem, entry: Any, method: str, diagnostics: dict[str, Any]) -> str:
     """The verdict on one dataset, whose row of the ledger is `entry`."""
     layout, finding = problem.layout, Finding(int(entry.finding))
@@ -56,9 +71,9 @@ def describe(problem: Problem, entry: Any, method: str, diagnostics: dict[str, A
         case Finding.IMPROPER:
             along = f" along {layout.free_names[entry.culprit]}" if entry.culprit >= 0 else ""
             return (
-                f"The posterior does not integrate within the range of floating-point numbers, as "
-                f"its density does not fall off{along}. Either it is improper, or the prior is too "
-                "vague. Use a proper or a firmer prior for whatever the data leave undetermined."
+                f"The posterior does not integrate, as its mass does not fall off{along} within "
+                "the range of floating-point numbers. Use a proper prior for whatever the data "
+                "leave undetermined."
             )
     advice = {
         Finding.PASSED: "",
@@ -67,17 +82,20 @@ def describe(problem: Problem, entry: Any, method: str, diagnostics: dict[str, A
         Finding.SEVERAL_MODES: f"The posterior has at least {diagnostics.get('modes')} modes, "
         "and this result does not weigh them against each other. If they are relabellings of a "
         "mixture, order a parameter with jx.ordered.",
-        Finding.UNMIXED: f"The chains have not mixed (R-hat should be under {MOST_RHAT}). Raise "
-        "draws, reparameterise the model, and check that the posterior is proper.",
+        Finding.UNMIXED: f"The chains have not mixed (R-hat should be under {MOST_RHAT}, and the "
+        f"effective sample over {LEAST_ESS}). Raise draws, reparameterise the model, and "
+        "check that the posterior is proper.",
         Finding.DIVERGENT: "The divergences show a funnel or an edge that the chains cannot "
         "follow. Write hierarchical effects as a scale times standard ones, and declare limits "
         "as constraints.",
         Finding.NOT_NORMAL: f"The posterior is not normal to within {MOST_DISCREPANCY}. Use "
         "method='auto'.",
+        Finding.OUT_OF_RANGE: "The posterior is proper, but part of its mass lies beyond the "
+        "range of floating-point numbers, and this result leaves it out. That part reflects the "
+        "prior alone: use a firmer one.",
     }
     parts = [_checks(method, diagnostics), advice[finding]]
-    if heavy := [layout.names[k] for k in np.flatnonzero(np.isinf(entry.sd))]:
-        parts.append(f"The tails of {listing(heavy)} are too heavy for a standard deviation.")
+    parts.append(unsettled(layout.names, entry.mean, entry.sd))
     if entry.conflict >= 0:
         parts.append(
             f"The prior for {layout.free_names[entry.conflict]} may have the wrong support: it is "
