@@ -157,13 +157,13 @@ def case(name):
     return fitted, jax.tree.map(lambda x: np.asarray(x, float), data)
 
 
-def ends(fitted, data):
+def ends(fitted, data, **options):
     """Each fit's status, log-likelihood, estimates and errors, side by side."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", jx.EstimationWarning)
-        fits = jx.mle(fitted, data, batched=True, progress=False)
+        fits = jx.mle(fitted, data, batched=True, progress=False, **options)
     return np.column_stack([fits.status, fits.loglik, fits.flat_params, fits.flat_se])
 
 
 if __name__ == "__main__":
-    np.savez_compressed(sys.argv[1], **{name: ends(*case(name)) for name in CASES})
+    np.savez_compressed(sys.argv[1], **{name: ends(*case(name), restarts=1) for name in CASES})

@@ -58,7 +58,7 @@ def posterior(
         method: "conjugate", "quadrature", "nuts" or "laplace". "auto" takes the first of the
             first three that applies and passes its checks.
         key: A JAX key or an integer seed.
-        restarts: How many more starts look for other modes.
+        restarts: How many distant starts to add to the search for other modes. Zero turns it off.
         chains, draws: The number of chains of NUTS, and of draws that each keeps.
 
     Returns:

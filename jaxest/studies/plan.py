@@ -14,13 +14,12 @@ import numpy as np
 
 from jaxest._runtime.settings import Settings
 from jaxest._runtime.tracing import is_array, is_double
-from jaxest.bayes.posterior import posterior
 from jaxest.core.data.columns import as_arrays
 from jaxest.core.errors import DataError, EstimationWarning, ModelError
 from jaxest.core.keys import key_for
 from jaxest.core.model import Model
 from jaxest.core.simulate import draw
-from jaxest.estimate.search.rule import Rule, following, sample_size
+from jaxest.estimate.search.rule import Decided, Rule, following, sample_size
 from jaxest.studies.checkpoint import Chunk
 from jaxest.studies.estimators import Estimate, Estimator, required_arguments
 from jaxest.studies.measures import Outcome, joined
@@ -155,13 +154,13 @@ class Plan:
         """How an estimator searches. The first replicates decide, whatever the chunks are."""
         estimator = self.estimators[name]
         blind = self.starts == "data" and estimator.takes_model and estimator.model is None
-        rule = Rule(self.starts != AS_IN_0_1, blind, offers=False)
-        if estimator.takes_batches and estimator.method is not posterior and rule.enabled:
+        rule = Rule(self.starts != AS_IN_0_1, blind, offers=False, trial=True)
+        if estimator.takes_batches and rule.enabled:
             first = next(filter(np.ndim, jax.tree.leaves(self.dataset(condition, 0))), [0])
             data = self.datasets(condition, 0, sample_size(len(first)))
-            with silence(), _noting(name, data), following(rule):
+            with silence(), _noting(name, data), following(rule), contextlib.suppress(Decided):
                 self._call(name, self.start(condition, name)[0], data, batched=True)
-        return rule
+        return dataclasses.replace(rule, trial=False)
 
     def call(self, condition: int, name: str, model: Any, data: Any, **options: Any) -> Any:
         """An estimator's own result."""

@@ -29,14 +29,16 @@ def assert_alike(found, wanted):
 def test_the_record_holds(name):
     model, data = case(name)
     with np.errstate(invalid="ignore"):
-        found, recorded = ends(model, data), np.load(RECORD)[name]
+        found, recorded = ends(model, data, restarts=1), np.load(RECORD)[name]
         same = found[:, 0] == recorded[:, 0]
         assert_alike(found[same], recorded[same])
-    if name == "shifted lognormal":  # the supremum is the normal fit, if the skew is not positive
-        x = data[~same]
-        normal = scipy.stats.norm.logpdf(x.T, x.mean(1), x.std(1)).sum(0)
-        assert (found[~same, 0] == Status.BOUNDARY).all() and (scipy.stats.skew(x, 1) < 0).all()
-        np.testing.assert_allclose(found[~same, 1], normal, atol=1e-4)
+    if name == "shifted lognormal":  # its profile has a closed form, which ends at the normal fit
+        logs = np.log(data[~same] + np.geomspace(5, 1e7, 2000)[:, None, None])
+        profile = (-logs.mean(2) - np.log(logs.std(2)) - scipy.stats.norm.entropy()) * logs.shape[2]
+        peaked = found[~same, 0] == Status.MAXIMUM
+        assert (found[~same, 0] >= Status.BOUNDARY).all()
+        assert (scipy.stats.skew(data[~same], 1)[peaked] > 0).all()
+        np.testing.assert_allclose(found[~same, 1], profile.max(0), atol=2e-4)
     else:  # rounding decides how a fit that meets an overflow, or a spike, is said to have failed
         assert (found[~same, 0] < Status.BOUNDARY).all() and (
             recorded[~same, 0] < Status.BOUNDARY

@@ -58,6 +58,8 @@ def test_a_batch_of_models_on_one_dataset():
 def test_progress_and_interruption(capsys, monkeypatch, request):
     gc.disable()  # an interrupt that lands in JAX's callback for garbage collection is lost
     request.addfinalizer(gc.enable)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     jx.mle(START, DATA, batched=True, progress=True)
     assert "/70" in capsys.readouterr().err
     take, calls = lanes._take, []

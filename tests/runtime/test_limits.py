@@ -35,7 +35,8 @@ def test_a_ten_state_hidden_markov_model_fits_in_little_memory():
 @pytest.mark.parametrize("verb", ["mle", "em"])
 def test_ctrl_c_stops_one_long_fit_and_the_process_goes_on(verb):
     process = launch(
-        "import jax\n"
+        "import jax, signal\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job has none
         "class Slow(jx.Model):\n"
         "    mu: jax.Array = 3.0\n"
         "    def log_prob(self, x):\n"

@@ -9,6 +9,7 @@ from jaxest._runtime.batch import Batch, take
 from jaxest.bayes.answer import Finding, generator
 from jaxest.bayes.methods.funnels import scales
 from jaxest.bayes.methods.modes import Modes, climb, expansion, first_climbs
+from jaxest.bayes.methods.starts import other_modes
 from jaxest.bayes.methods.tails import LEAST_FALL, NEGLIGIBLE, follow_tails
 from jaxest.bayes.target import POINTS, evaluate, float_range, unbox
 from jaxest.core.links import link
@@ -293,6 +294,7 @@ def survey(
         starts = _far_starts(top, basis, ladder, restarts, key)
         far = climb(problems, members, starts, box, 60)
         found = Modes(*(np.hstack(pair) for pair in zip(found, far, strict=True)))
+        found = other_modes(problems, members, found, np.asarray(begun.values), box, key)
         best = _best(found)
         rows = np.flatnonzero((best.height > top.height + 1e-2) & (best.outcome == Outcome.PEAK))
         if len(rows):

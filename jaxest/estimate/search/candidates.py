@@ -22,6 +22,7 @@ _MAGNITUDE = 0.2  # how often a column's scale is its magnitude, and not its spr
 _DRAWS = 16  # for each start, in each generation
 _MUTATED = 2.0  # about how many coordinates a later draw changes
 _OF_DATA, _NEAR = 0.45, 0.15  # how often a draw is a value of the data, or near an earlier end
+_OF_PRIOR = 0.5
 _GUESSED = 0.6  # how often an unknown unit is guessed, and not taken to be one
 _POWERS = np.array([(1, 0)] * 4 + [(-1, 0)] * 3 + [(1, -1)] * 3 + [(2, 0), (1, 1)])  # such guesses
 
@@ -47,6 +48,7 @@ class Scales(NamedTuple):
     magnitudes: Any
     optima: Any  # (datasets, any, coordinates), where earlier climbs ended
     units: Units
+    prior: Any = None  # draws of the coordinates, shaped like `optima`
 
     @staticmethod
     def of(values: Any, optima: Any, units: Units | None) -> "Scales":
@@ -94,6 +96,9 @@ def _draws(layout: Layout, scales: Scales, shape: tuple[int, ...], random: Any) 
     limited = xp.where(np.isfinite(lower + upper), random.logistic(size=shape), side * positive)
     new = xp.where(layout.logarithmic, limited, xp.where(of_data, value, real))
 
+    if scales.prior is not None:
+        drawn = scales.prior[:, random.integers(scales.prior.shape[1], size=shape), each]
+        new = xp.where(chance(_OF_PRIOR) & xp.isfinite(drawn), drawn, new)
     last = scales.optima[:, random.integers(scales.optima.shape[1], size=shape), each]
     nudge = noise * random.choice([0.0, 0.3, 1.0], shape)
     return xp.where(

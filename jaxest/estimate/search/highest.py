@@ -10,7 +10,6 @@ from jaxest._runtime.batch import put, take
 from jaxest._runtime.tracing import namespace, tracing
 from jaxest.estimate.optima import REFUSED, Optima, outranks, standing
 from jaxest.estimate.search.multistart import Finalists, Multistart
-from jaxest.estimate.search.rule import sample_size
 from jaxest.estimate.solution import Reason, Solution, among
 
 if TYPE_CHECKING:
@@ -43,7 +42,7 @@ def highest(
 
 def _explore(run: "Run", search: Multistart, own: Solution) -> tuple[Any, Any, Finalists | None]:
     """For each dataset, one if it is concave; which ones were searched; and what they showed."""
-    rule, datasets, decides = run.rule, run.datasets, search.unset.any()
+    datasets, decides = run.datasets, search.unset.any()
     sound = ~among(own.reason, Reason.BAD_DATA, Reason.BAD_START)
     if tracing():
         concave = search.concave(datasets, own)
@@ -51,11 +50,10 @@ def _explore(run: "Run", search: Multistart, own: Solution) -> tuple[Any, Any, F
         found = found._replace(starts=namespace().where(concave, 1, found.starts))
         return None, np.arange(len(datasets)), found
 
-    starts, waiting, parts = np.zeros(len(datasets), int), sound.copy(), []
+    starts, parts = np.zeros(len(datasets), int), []
 
     def examine(rows: np.ndarray) -> bool:
         """Search these datasets, and say whether that might change any fit or its warning."""
-        waiting[rows] = False
         if len(regular := rows[own.reason[rows] == Reason.PEAK]):
             starts[regular] = search.concave(datasets[regular], take(own, regular))
         if not len(rows := rows[starts[rows] == 0]):
@@ -63,11 +61,7 @@ def _explore(run: "Run", search: Multistart, own: Solution) -> tuple[Any, Any, F
         parts.append((rows, found := search.finalists(datasets[rows], take(own, rows))))
         return bool((found.second if decides else found.higher).any())
 
-    if rule.everyone is None:
-        sample = np.flatnonzero(sound)
-        size = min(sample_size(run.problem.rows), len(sample))
-        rule.everyone = examine(sample[np.linspace(0, len(sample) - 1, size).astype(int)])
-    examine(np.flatnonzero(waiting & (rule.everyone | decides & (own.reason != Reason.PEAK))))
+    run.rule.apply(examine, sound, decides & (own.reason != Reason.PEAK), run.problem.rows)
     if not parts:
         return starts, None, None
     rows, found = jax.tree.map(lambda *x: np.concatenate(x), *parts)

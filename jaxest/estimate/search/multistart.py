@@ -29,7 +29,7 @@ class _Round(NamedTuple):
     cheap_pass: int  # where the user set every start, a round with longer passes is left out
 
 
-_ROUNDS = _Round(7, 8, 512, 1 << 22), _Round(40, 12, 4096, 1 << 19)
+ROUNDS = _Round(7, 8, 512, 1 << 22), _Round(40, 12, 4096, 1 << 19)
 _SAMPLED = 4  # a dataset with so many times a round's rows is sampled
 _ROWS_PER_PARAMETER = 32
 _BLOCK = 1 << 10  # datasets times parameters that are searched together, which bounds the memory
@@ -79,7 +79,7 @@ class Multistart:
 
     def concave(self, datasets: np.ndarray, own: Solution) -> Any:
         """Which of the datasets have a regular maximum that is evidently the only one."""
-        batch, members, scale = self._sample(datasets, _ROUNDS[0].rows)
+        batch, members, scale = self._sample(datasets, ROUNDS[0].rows)
         score = lambda points: drive(_heights, batch, members, points, None, scale=scale)
         return (own.reason == Reason.PEAK) & is_concave(own, score, self._random(0))
 
@@ -88,14 +88,14 @@ class Multistart:
         return bool(self.unset.any()) or self._is_cheap(number)
 
     def _is_cheap(self, number: int) -> bool:
-        problem, plan = self.batch.groups[0], _ROUNDS[number]
+        problem, plan = self.batch.groups[0], ROUNDS[number]
         sampled = problem.form.rowwise and problem.rows > _SAMPLED * plan.rows
         return (plan.rows / problem.rows if sampled else 1) * problem.pass_cost <= plan.cheap_pass
 
     def finalists(self, datasets: np.ndarray, own: Solution, wanted: Any = True) -> Finalists:
         """Search datasets whose own climbs ended at `own`. A trace skips those not `wanted`."""
         blocks = 1 if tracing() else -(-own.free.size // _BLOCK)
-        scale = max(self.scale, len(datasets) * _ROUNDS[0].starts)
+        scale = max(self.scale, len(datasets) * ROUNDS[0].starts)
         search = dataclasses.replace(self, scale=scale)
         parts = [
             search._block(datasets[rows], take(own, rows), wanted)
@@ -110,8 +110,8 @@ class Multistart:
             values = self.batch.map(data_values, datasets, rows)
         ends = take(own._replace(basis=None, factor=None), rows[:, None])
         kept, found = np.ones(1, bool), None
-        for number in filter(self.affordable, range(len(_ROUNDS))):
-            varied = self._varied(_ROUNDS[number].starts)
+        for number in filter(self.affordable, range(len(ROUNDS))):
+            varied = self._varied(ROUNDS[number].starts)
             kept = np.append(kept, (varied == self.unset).all(1))
             ends, noise = self._round(number, datasets[rows], ends, values[rows], varied, wanted)
             new, settled = _distinct(ends, kept, noise, self._is_cheap(-1))
@@ -141,7 +141,7 @@ class Multistart:
         wanted: Any,
     ) -> tuple[Solution, Any]:
         """The ends of the `last` climbs and of new ones, and how much a sample inflates a gain."""
-        xp, plan, layout = namespace(), _ROUNDS[number], self.batch.groups[0].layout
+        xp, plan, layout = namespace(), ROUNDS[number], self.batch.groups[0].layout
         rows = max(plan.rows, bucket(_ROWS_PER_PARAMETER * layout.free_size))
         batch, members, scale = self._sample(datasets, rows)
         peak = (last.reason == Reason.PEAK)[..., None]

@@ -3,7 +3,8 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,10 @@ from jaxest._runtime.tracing import tracing
 from jaxest.core.problem import Problem
 from jaxest.estimate.optimiser import FIRST_ORDER_SIZE
 from jaxest.optimize import thresholds as th
+
+
+class Decided(Exception):
+    """Ends a call that was made only to learn `Rule.everyone`."""
 
 
 @dataclasses.dataclass
@@ -22,12 +27,31 @@ class Rule:
         blind: Whether set values are only placeholders, to be searched like unset ones.
         offers: Whether to look for a higher maximum than that of a start which was set.
         everyone: Whether regular fits are searched too. None until a sample has shown it.
+        trial: Whether the call is to end once that is known.
     """
 
     enabled: bool = True
     blind: bool = False
     offers: bool = True
     everyone: bool | None = None
+    trial: bool = False
+
+    def apply(
+        self, examine: Callable[[np.ndarray], bool], sound: np.ndarray, irregular: Any, rows: int
+    ) -> None:
+        """Have each `sound` dataset that needs it examined, once.
+
+        `examine` searches some datasets, of so many `rows`, and says if any had a second optimum.
+        """
+        waiting = sound.copy()
+        if self.everyone is None and len(sample := np.flatnonzero(sound)):
+            size = min(sample_size(rows), len(sample))
+            sample = sample[np.linspace(0, len(sample) - 1, size).astype(int)]
+            self.everyone, waiting[sample] = examine(sample), False
+        if self.trial:
+            raise Decided
+        if len(rest := np.flatnonzero(waiting & (bool(self.everyone) | irregular))):
+            examine(rest)
 
 
 _shared: contextvars.ContextVar[Rule | None] = contextvars.ContextVar("rule", default=None)
