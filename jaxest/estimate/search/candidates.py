@@ -22,6 +22,7 @@ _MAGNITUDE = 0.2  # how often a column's scale is its magnitude, and not its spr
 _DRAWS = 16  # for each start, in each generation
 _MUTATED = 2.0  # about how many coordinates a later draw changes
 _OF_DATA, _NEAR = 0.45, 0.15  # how often a draw is a value of the data, or near an earlier end
+_NUDGES = 0.0, 0.3, 1.5  # how far from that end, in logarithms
 _OF_PRIOR = 0.5
 _GUESSED = 0.6  # how often an unknown unit is guessed, and not taken to be one
 _POWERS = np.array([(1, 0)] * 4 + [(-1, 0)] * 3 + [(1, -1)] * 3 + [(2, 0), (1, 1)])  # such guesses
@@ -100,7 +101,8 @@ def _draws(layout: Layout, scales: Scales, shape: tuple[int, ...], random: Any) 
         drawn = scales.prior[:, random.integers(scales.prior.shape[1], size=shape), each]
         new = xp.where(chance(_OF_PRIOR) & xp.isfinite(drawn), drawn, new)
     last = scales.optima[:, random.integers(scales.optima.shape[1], size=shape), each]
-    nudge = noise * random.choice([0.0, 0.3, 1.0], shape)
+    # Several ends are worth crossing. Starts that copy a lone one would agree with it for nothing.
+    nudge = noise * random.choice(_NUDGES if scales.optima.shape[1] > 1 else _NUDGES[-1:], shape)
     return xp.where(
         chance(_NEAR), xp.where(layout.logarithmic, last + nudge, last * np.exp(nudge)), new
     )
@@ -129,6 +131,10 @@ def best_draws(
     lots = random.random((*shape, size)) + ~varied[:, None]
     changed = (lots < _MUTATED / varied.sum(1)[:, None, None]) | (lots == lots.min(-1)[..., None])
     changed[0] = varied[:, None]
+    # Scores lead towards the highest maximum only. To find its rivals, some starts hold one
+    # coordinate at its first draw.
+    held = (lots[0, :, 0] == lots[0, :, 0].min(-1)[:, None]) & (np.arange(count) % 4 > 1)[:, None]
+    draws = xp.where(held[:, None], draws[:, :1, :, :1], draws)
 
     def evolve(state: tuple[Any, Any, Any], _: None) -> tuple[Any, Any, Any]:
         number, best, height = state

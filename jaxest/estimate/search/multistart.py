@@ -29,7 +29,7 @@ class _Round(NamedTuple):
     cheap_pass: int  # where the user set every start, a round with longer passes is left out
 
 
-ROUNDS = _Round(7, 8, 512, 1 << 22), _Round(40, 12, 4096, 1 << 19)
+ROUNDS = _Round(8, 8, 512, 1 << 22), _Round(40, 12, 4096, 1 << 19)
 _SAMPLED = 4  # a dataset with so many times a round's rows is sampled
 _ROWS_PER_PARAMETER = 32
 _BLOCK = 1 << 10  # datasets times parameters that are searched together, which bounds the memory
