@@ -34,6 +34,7 @@ from jaxest.estimate.solution import (
     restarted,
 )
 from jaxest.estimate.verdict.messages import describe
+from jaxest.optimize import thresholds as th
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -263,6 +264,15 @@ class Fit(Result):
         if self.attempts is not None:
             return self.attempts.reason.shape[-1]
         return 1 if self.optima is None else None
+
+    @property
+    def has_rivals(self) -> bool:
+        """Whether the search found a second maximum, in any dataset, that a refit might prefer."""
+        if self.optima is None:
+            return False
+        gap = abs(self.optima.objective - self.solution.objective[..., None])
+        maxima = among(self.optima.reason, Reason.PEAK, Reason.LIMIT) & (self.optima.reached > 0)
+        return bool((maxima & (gap > th.SAME_OPTIMUM) & (gap < th.CONTENDING)).any())
 
     @property
     def improvable(self) -> Any:

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxest._runtime.batch import Batch, put, take
 from jaxest._runtime.kernels import Kernel
+from jaxest.core.keys import key_data
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.optimiser import relabel
@@ -124,6 +125,9 @@ def refit(fit: Fit, batch: Varied, tol: float = 0, progress: bool | None = False
     items, origins = np.arange(len(batch.origins)), batch.origins
     settings = Settings(tol=max(tol, default_tolerance()))
     run = Run(batch, items, settings, progress=progress)
+    if fit.has_rivals and fit.layout.unset and not np.any(fit.improvable):
+        # The estimate was the highest of several maxima, and each variation's may be another.
+        run.unset, run.key = np.ones(fit.layout.free_size, bool), key_data(None)
     solution = run.solve(warm(fit, origins, _starts(fit)[origins]), relabelled=False)
     relabelled = aligned(fit, origins, solution)
     moved = np.flatnonzero((relabelled.free != solution.free).any(1) & np.isfinite(solution.loglik))

@@ -88,6 +88,6 @@ def test_certified_values_from_both_starts():
             fit.status == jx.Status.MAXIMUM and np.allclose(fit.params["b"], certified, 1e-6, 0)
         ):
             missed.append(name)
-            if fit.status == jx.Status.MAXIMUM:
-                assert jx.check(fit.model, data).is_maximum, name
+            assert jx.check(fit.model, data).is_maximum and fit.improvable, name
+            np.testing.assert_allclose(fit.better.params["b"], certified, 1e-6)
     assert len(missed) <= 1, missed

@@ -68,7 +68,9 @@ def test_a_batch_of_set_starts_is_offered_each_higher_maximum():
 def test_a_rival_is_named_and_a_copy_is_not():
     fit = jx.mle(Location(), np.array([-0.5, 0.0, 0.5, 9.3, 10.0, 10.7]))
     assert abs(fit.params["loc"]) < 1
-    assert "rival within the 95% cut-off" in fit.summary() and "at loc = 9." in fit.restarts.sentence()
+    assert (
+        "rival within the 95% cut-off" in fit.summary() and "at loc = 9." in fit.restarts.sentence()
+    )
     squared = model(lambda m, x: norm.logpdf(x, m.root**2), root=real)
     assert "rival" not in jx.mle(squared(), CLUMPS).summary()
 
@@ -268,6 +270,10 @@ def test_a_posterior_mode_that_only_the_prior_shows():
     flat = model(lambda m, x: 0 * m.loc * x, loc=real)
     with warnings.catch_warnings():
         warnings.simplefilter("error", jx.EstimationWarning)
-        assert jx.posterior(flat(), CLUMPS, {"loc": prior}).mean["loc"] == pytest.approx(
-            1e3, 1e-3
-        )
+        assert jx.posterior(flat(), CLUMPS, {"loc": prior}).mean["loc"] == pytest.approx(1e3, 1e-3)
+
+
+def test_a_bootstrap_moves_between_rival_maxima():
+    x = np.array([-0.5, 0.0, 0.5, 0.2, 9.3, 10.0, 10.7, 10.1])
+    replicates = quietly(jx.bootstrap, jx.mle(Location(), x), 0, 200)
+    assert replicates.se["loc"] == pytest.approx(5, 0.1)

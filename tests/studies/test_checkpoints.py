@@ -147,7 +147,7 @@ def test_what_is_not_a_checkpoint_of_this_format_is_refused(tmp_path):
         jx.load_study(tmp_path / "absent")
     for text, words in [
         ('{"form', "damaged"),
-        ('{"format": "jaxest study", "version": 2}', "Upgr"),
+        ('{"format": "jaxest study", "version": 3}', "Upgr"),
     ]:
         (tmp_path / "study.json").write_text(text)
         with pytest.raises(jx.CheckpointError, match=words):

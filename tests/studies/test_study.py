@@ -385,3 +385,40 @@ def test_a_study_leaves_the_warning_filters_alone():
     before = list(warnings.filters)
     jx.study(TRUTH, n=N, replicates=4)
     assert warnings.filters == before
+
+
+class Wave(jx.Model):
+    frequency: jax.Array = jx.param(jx.positive)
+
+    def log_prob(self, row):
+        return jax.scipy.stats.norm.logpdf(row["y"], jnp.sin(self.frequency * row["t"]), 2.0)
+
+    def sample(self, key, row=None):
+        return {"y": jnp.sin(self.frequency * row["t"]) + 2 * jax.random.normal(key)}
+
+
+class Waves(Wave):
+    def log_prob(self, row):
+        return Wave(frequency=self.frequency[0]).log_prob(row)
+
+    def sample(self, key, row=None):
+        return Wave(frequency=self.frequency[0]).sample(key, row)
+
+
+@pytest.mark.filterwarnings("ignore::jaxest.EstimationWarning")
+def test_a_study_starts_at_the_truth_only_if_asked(tmp_path):
+    def estimates(truth, **options):
+        result = jx.study(truth, design={"t": np.linspace(0, 10, 30)}, replicates=40, **options)
+        return result, result.replicates()["estimate"]
+
+    truth = Wave(frequency=3.0)
+    (result, blind), (told, near) = estimates(truth), estimates(truth, start="truth")
+    assert not result.notes and "frequency at the truth" in told.notes[0]
+    assert np.std(blind) > 3 * np.std(near)
+    np.testing.assert_allclose(estimates(truth, model=Wave())[1], blind)
+    np.testing.assert_allclose(estimates(truth, chunk_size=7, checkpoint=tmp_path)[1], blind, 1e-5)
+    assert result.replay(5).params["frequency"] == pytest.approx(blind[5], 1e-5)
+    # An array with no declared shape cannot be unset.
+    np.testing.assert_allclose(estimates(Waves(frequency=[3.0]))[1], blind, 1e-5)
+    with pytest.raises(jx.CheckpointError, match="rule for starts. Pass start='data'"):
+        estimates(truth, start="truth", checkpoint=tmp_path)

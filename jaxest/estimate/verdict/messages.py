@@ -23,7 +23,7 @@ _FIXED_TEXT = {
     Reason.LEVEL: (
         "The log-likelihood is level here, but the point is not a regular maximum: it may be a "
         "saddle, or the likelihood may be too noisy to judge, as differences of gammaln are at "
-        "large arguments. Try restarts=10, or the built-in families, which keep their digits."
+        "large arguments. Try the built-in families, which keep their digits."
     ),
     Reason.KINKED: (
         "The fit stopped at a kink or a jump, where the log-likelihood has no derivative (from "
@@ -186,7 +186,7 @@ def _unbounded(problem: Problem, solution: Solution) -> str:
     )
     return (
         f"The likelihood is unbounded, growing without limit as {how}. {meaning}. "
-        "Add a prior, fix the parameter, or try other starts or a simpler model."
+        "Add a prior, fix the parameter, or try a simpler model."
     )
 
 

@@ -8,6 +8,7 @@ from jaxest.core.keys import key_data
 from jaxest.core.layout import Layout
 from jaxest.core.links import link, unlink
 from jaxest.estimate.fit import Fit
+from jaxest.estimate.solution import Reason
 from jaxest.inference.guards import has_estimate
 from jaxest.inference.profile.limits import End, Scales, Search
 from jaxest.inference.profile.penalty import Axes, Tracks, clear_of_limits, margin
@@ -33,7 +34,10 @@ class ProfileSearch:
         self.live &= ~self.fixed & ~np.isnan(self.value)
         self.starts = _starts(self.fit, restarts, key)
         self.thorough = (
-            restarts is not None or fit.attempts is not None or quantity.function is not None
+            restarts is not None
+            or fit.attempts is not None
+            or fit.has_rivals
+            or quantity.function is not None
         )
         self.top = stacked(fit, fit.solution.objective)
         self.best_height, self.best_free = self.top.copy(), stacked(fit, fit.solution.free).copy()
@@ -147,8 +151,10 @@ def _starts(fit: Fit, restarts: int | None, key: Any) -> np.ndarray:
     free = solution.free
     centre = np.where(logarithmic, 0, free)
     starts = [solution.origin, centre, np.where(logarithmic, free, -free)]
-    if fit.attempts is not None:
-        attempts = stacked(fit, fit.attempts)
+    if fit.attempts is not None or fit.has_rivals:
+        attempts = stacked(fit, fit.restarts.attempts)
+        unfit = np.isnan(attempts.objective) | (attempts.reason == Reason.SPURIOUS)
+        attempts = attempts._replace(free=np.where(unfit[..., None], free[:, None], attempts.free))
         order = np.argsort(-np.nan_to_num(attempts.objective, nan=-np.inf), axis=1)
         # Many restarts end at the same peak, so they are sampled from the best to the worst.
         ranks = np.unique(np.linspace(0, order.shape[1] - 1, 6).astype(int))
