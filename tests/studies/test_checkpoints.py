@@ -172,7 +172,7 @@ def test_a_checkpoint_of_version_1_opens_and_resumes(tmp_path, runs):
     with pytest.raises(jx.CheckpointError, match="another study"):
         jx.study(**stored_design(power=1.1), checkpoint=path)
     resumed = jx.study(**stored_design(), replicates=16, checkpoint=path)
-    assert runs == [(10, 16)] * 2
+    assert runs == [(10, 16)] * 2 and "rule of jaxest 0.1" in resumed.notes[0]
     exact = [8 / resumed.dataset(k, 1).sum() for k in range(16)]
     np.testing.assert_allclose(resumed.cells[1].outcomes["mle"].estimate[:, 0], exact, 1e-6)
 

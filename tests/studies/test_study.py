@@ -275,8 +275,8 @@ def test_fixed_parameters_are_left_out():
     assert_near(row(result), bias=0, mse=32 / N)
 
 
-def test_a_start_at_the_truth_is_avoided_or_declared(normal, coins):
-    assert "start with mean and variance at the truth" in " ".join(normal.notes)
+def test_a_start_at_the_truth_is_avoided(normal, coins):
+    assert not normal.notes and normal.plan.start(0, "mle")[0].mean is None
     assert not coins.notes and coins.plan.start(0, "mle")[0].p is None
     assert not jx.study(TRUTH, n=N, replicates=9, model=Gaussian()).notes
 
@@ -420,5 +420,5 @@ def test_a_study_starts_at_the_truth_only_if_asked(tmp_path):
     assert result.replay(5).params["frequency"] == pytest.approx(blind[5], 1e-5)
     # An array with no declared shape cannot be unset.
     np.testing.assert_allclose(estimates(Waves(frequency=[3.0]))[1], blind, 1e-5)
-    with pytest.raises(jx.CheckpointError, match="rule for starts. Pass start='data'"):
+    with pytest.raises(jx.CheckpointError, match="Pass start='data'"):
         estimates(truth, start="truth", checkpoint=tmp_path)
