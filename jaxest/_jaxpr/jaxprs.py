@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 # A rule gets an equation, its inputs and which of them vary; it returns the outputs.
 Rule = Callable[[JaxprEqn, list[Any], list[bool]], list[Any]]
+
+_STEPS = ("floor", "ceil", "round", "sign", "rem", "stop_gradient")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +52,24 @@ def numbers_computed(jaxpr: Any, varying: Sequence[bool]) -> int:
                 own = flags if equation.primitive.name == "jit" else [True] * len(inner.invars)
                 count += numbers_computed(inner, own) * equation.params.get("length", 1)
     return count
+
+
+def takes_steps(jaxpr: Any, varying: Sequence[bool]) -> bool:
+    """Whether anything that is `varying` is compared, rounded or hidden from derivatives."""
+    reached = {v for v, flag in zip(jaxpr.invars, varying, strict=True) if flag}
+    smooth = lambda v: jax.dtypes.issubdtype(getattr(v.aval, "dtype", int), np.inexact)
+    for equation in jaxpr.eqns:
+        flags = [not isinstance(v, Literal) and v in reached for v in equation.invars]
+        if not any(flags):
+            continue
+        reached.update(equation.outvars)
+        name = equation.primitive.name
+        if name in _STEPS or not all(map(smooth, equation.outvars)):
+            return True
+        for inner in () if name.startswith("custom_") else jaxprs_in_params(equation.params):
+            if takes_steps(inner, flags if name == "jit" else list(map(smooth, inner.invars))):
+                return True
+    return False
 
 
 def used_inputs(jaxpr: Any) -> list[bool]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -28,6 +28,7 @@ from jaxest.core.tables import Page, Result
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.mle import announce as announce_fit
 from jaxest.estimate.mle import mle
+from jaxest.estimate.observations import require_same_observations
 
 _MOST_ROUNDS = 12
 
@@ -65,7 +66,7 @@ def bayes_factor(first: Posterior, second: Posterior) -> BayesFactor:
         The factor and its logarithm; in a batch, for each dataset.
 
     Raises:
-        DataError: If a prior is improper, or the data differ in size.
+        DataError: If a prior is improper, or the observations or their scales differ.
         TypeError: If an argument is not a posterior.
     """
     for result in (first, second):
@@ -77,23 +78,21 @@ def bayes_factor(first: Posterior, second: Posterior) -> BayesFactor:
                     f"The prior for {term.key} is improper, so the evidence has an arbitrary "
                     "factor. A Bayes factor needs proper priors."
                 )
-    if not np.array_equal(_sizes(first), _sizes(second)):
+    if np.shape(first.log_evidence) != np.shape(second.log_evidence):
         raise DataError(
             "A Bayes factor compares models of the same data, and these differ in size."
         )
+    require_same_observations(_datasets(first), _datasets(second))
     if not (np.all(first.converged) and np.all(second.converged)):
         text = "A posterior has failed its checks, so this Bayes factor cannot be trusted."
         warnings.warn(text, EstimationWarning, stacklevel=2)
     return BayesFactor(first.log_evidence - second.log_evidence)
 
 
-def _nobs(problem: Problem, *_: Any) -> Array:
-    return problem.nobs()
-
-
-def _sizes(result: Posterior) -> np.ndarray:
-    members = result.marginals.ledger.member
-    return result.marginals.problems.map(_nobs, members, members)
+def _datasets(result: Posterior) -> Iterator[Problem]:
+    ledger = result.marginals.ledger
+    for member, mean in zip(ledger.member, ledger.mean, strict=True):
+        yield result.marginals.problems.member(member).groups[0].replace(values=mean)
 
 
 def _label(key: Any) -> str:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import jax
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtri, stdtrit
 
-from jaxest._runtime.tracing import namespace
+from jaxest._runtime.tracing import is_tracer, namespace
 from jaxest.core.errors import check_level
 
 
@@ -37,11 +38,23 @@ def normal_quantile(level: float) -> float:
     return float(ndtri((1 + level) / 2))
 
 
+def t_quantile(level: float, df: Any) -> Any:
+    """The same with these degrees of freedom. With None it is the normal's."""
+    normal = normal_quantile(level)
+    if df is None:
+        return normal
+    quantile = lambda df: stdtrit(np.asarray(df, float), (1 + level) / 2).astype(df.dtype)
+    if is_tracer(df):
+        df = jax.lax.stop_gradient(df)
+        return jax.pure_callback(quantile, df, df, vmap_method="expand_dims")
+    return quantile(df)
+
+
 def wald_interval(
-    value: Any, se: Any, level: float, lower: Any = -np.inf, upper: Any = np.inf
+    value: Any, se: Any, level: float, lower: Any = -np.inf, upper: Any = np.inf, df: Any = None
 ) -> Any:
     """Limits on a last axis of length two. They respect the bounds."""
-    xp, reach = namespace(), normal_quantile(level) * se
+    xp, reach = namespace(), t_quantile(level, df) * se
     with np.errstate(all="ignore"):
         centre, width = link(value, lower, upper), reach * link_slope(value, lower, upper)
         ends = [unlink(centre + sign * width, lower, upper) for sign in (-1, 1)]

@@ -324,6 +324,13 @@ class Model(eqx.Module):
         """Labels for the last axis of parameters, by name, for summaries. It runs untraced."""
         return {}
 
+    def response_values(self, data: Data) -> Data:
+        """The columns of prepared `data` that the likelihood is a density of; None if unknown.
+
+        A censored value is NaN. It runs untraced, and comparisons of models require it to agree.
+        """
+        return None
+
     def prepare_data(self, data: Data) -> tuple[Self, Data]:
         """The model and the data that a fit should use, given `data` as the caller passed them.
 

@@ -12,14 +12,17 @@ from jaxest._runtime.batch import Batch, take
 from jaxest._runtime.kernels import call_current
 from jaxest._runtime.tracing import is_tracer, namespace, tracing
 from jaxest.core.data.faults import count_missing
+from jaxest.core.errors import listing
 from jaxest.core.hooks import changed
 from jaxest.core.layout import Layout
 from jaxest.core.links import wald_interval
 from jaxest.core.problem import Problem
 from jaxest.core.tables import Page, Result, tidy
 from jaxest.estimate.checks import Checks, checks_at, refuse_dense
+from jaxest.estimate.criteria import Criteria, flat_directions, weight_unit
 from jaxest.estimate.optimiser import factorise
 from jaxest.estimate.restarts import Restarts
+from jaxest.estimate.sandwich import WITHHELD, Sandwich
 from jaxest.estimate.solution import (
     STATUS_OF,
     Mark,
@@ -60,6 +63,7 @@ class Fit(Result):
     method: str = _static("maximum likelihood")
     errors: str = _static("the observed information")
     source: Source | None = _static(None)
+    sandwich: Sandwich | None = None
 
     @property
     def layout(self) -> Layout:
@@ -146,11 +150,16 @@ class Fit(Result):
                 raise changed(self.layout.title)
 
     @property
+    def _has_error(self) -> Any:
+        regular, sandwich = among(self.solution.marks, Mark.REGULAR), self.sandwich
+        return regular if sandwich is None else regular & ~sandwich.withholds(sandwich.factor)
+
+    @property
     def flat_se(self) -> Any:
         xp, held = namespace(), self.layout.held
         with np.errstate(all="ignore"):
             se = xp.sqrt(xp.where(held, 1, (self.dense.factor**2).sum(-1)))
-        return xp.where(held, 0, xp.where(among(self.solution.marks, Mark.REGULAR), se, np.nan))
+        return xp.where(held, 0, xp.where(self._has_error, se, np.nan))
 
     @property
     def params(self) -> dict[str, Any]:
@@ -170,7 +179,7 @@ class Fit(Result):
     @property
     def cov(self) -> Any:
         xp, free = namespace(), self.layout.independent
-        valid = (self.solution.marks == Mark.REGULAR)[..., free, None]
+        valid = self._has_error[..., free, None]
         factor = xp.where(valid, self.dense.factor[..., free, :], np.nan)
         return factor @ xp.swapaxes(factor, -1, -2)
 
@@ -185,12 +194,43 @@ class Fit(Result):
         return nobs if is_tracer(nobs) or (nobs % 1).any() else nobs.astype(int)
 
     @property
+    def degrees_of_freedom(self) -> Any:
+        """The number of free parameters, less the directions in which the likelihood is flat.
+
+        A model with components counts them all, so that one too many never comes free.
+        """
+        flat, size = among(self.solution.marks, Mark.FLAT), self.layout.free_size
+        if self.problems.groups[0].form.has_labels or not (is_tracer(flat) or flat.any()):
+            return np.full(flat.shape[:-1], size)[()]
+        factor = self.dense.factor if self.sandwich is None else self.sandwich.factor
+        return size - flat_directions(factor, flat)
+
+    @property
+    def has_sampling_weights(self) -> bool:
+        """Whether `jx.robust` was told that the weights are inverse sampling probabilities."""
+        return "sampling weights" in self.errors
+
+    def weight_unit(self, sampling_weights: bool = False) -> Any:
+        """The weight that counts as one observation: 1, unless they are `sampling_weights`.
+
+        Fractional weights always are, and so are those that `jx.robust` has marked.
+        """
+        marked = sampling_weights or self.has_sampling_weights
+        size = len(self) if self.batched else None
+        return self.problems.collect(lambda problem: weight_unit(problem, marked), 0, size)
+
+    @property
+    def _criteria(self) -> Criteria:
+        unit = self.weight_unit()
+        return Criteria(self.loglik / unit, self.solution.nobs / unit, self.degrees_of_freedom)
+
+    @property
     def aic(self) -> Any:
-        return 2 * self.layout.free_size - 2 * self.loglik
+        return self._criteria.aic
 
     @property
     def bic(self) -> Any:
-        return namespace().log(self.solution.nobs) * self.layout.free_size - 2 * self.loglik
+        return self._criteria.bic
 
     @property
     def iterations(self) -> Any:
@@ -263,7 +303,8 @@ class Fit(Result):
 
     def flat_conf_int(self, level: float) -> Any:
         """`conf_int` at this `level` as one array: (elements, 2), after a batch's axis."""
-        return wald_interval(self.flat_params, self.flat_se, level, *self.layout.bounds)
+        df = self.sandwich and self.sandwich.degrees_of_freedom(self.sandwich.factor)
+        return wald_interval(self.flat_params, self.flat_se, level, *self.layout.bounds, df)
 
     def __len__(self) -> int:
         if not self.batched:
@@ -279,6 +320,7 @@ class Fit(Result):
         source = self.source and Source(self.source.data, index)
         problems = self.problems.member(index)
         member = Fit(problems, solution, attempts, history, self.method, self.errors, source)
+        member = dataclasses.replace(member, sandwich=take(self.sandwich, index))
         if index in self._messages:
             member.__dict__["_message"] = self._messages[index]
         return member
@@ -293,6 +335,13 @@ class Fit(Result):
         if is_tracer(self.solution.reason):
             return f"Fit({self.layout.title}, traced)"
         return self.summary()
+
+    def withheld_errors(self) -> list[str]:
+        """A sentence on the parameters whose robust errors are NaN, if there are any."""
+        lost = among(self.solution.marks, Mark.REGULAR) & ~self._has_error
+        names = [self.layout.names[k] for k in np.flatnonzero(np.atleast_2d(lost).any(0))]
+        where = " in some datasets" * self.batched
+        return [f"No error is given for {listing(names, 8)}{where}: {WITHHELD}"] if names else []
 
     def status_counts(self) -> dict[str, int]:
         """How many fits have each status."""
@@ -329,6 +378,7 @@ class Fit(Result):
             f"Log-likelihood {self.loglik:.8g}, AIC {self.aic:.8g}, BIC {self.bic:.8g}; "
             f"{self.nobs:,} observations, {self.iterations} iterations.",
             errors,
+            *self.withheld_errors(),
         ]
         if self.problems.groups[0].form.accepts_missing:
             notes += count_missing(self.problems.groups[0])

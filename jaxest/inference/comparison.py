@@ -1,22 +1,21 @@
 """Rank fits to the same data by information criteria."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxest._runtime.mesh import on_host
-from jaxest.core.data.columns import column_names
 from jaxest.core.errors import DataError, listing
 from jaxest.core.problem import Problem
 from jaxest.core.tables import Page, Result, tidy
+from jaxest.estimate.criteria import Criteria
 from jaxest.estimate.fit import Fit
+from jaxest.estimate.observations import require_same_observations
 from jaxest.estimate.solution import Status
 from jaxest.inference.guards import caution, has_estimate, require_fit
-from jaxest.inference.rows import host_weights
 
-_RESPONSE = "column 'y'"
+_TIE = 1e-4  # a model with a redundant term ties with the one without it, which is preferred
 
 
 def compare(fits: Any, *more: Fit) -> "Comparison":
@@ -30,7 +29,7 @@ def compare(fits: Any, *more: Fit) -> "Comparison":
         The criteria, with a last axis of models. A fit that reached no maximum has NaN.
 
     Raises:
-        DataError: If there are fewer than two fits, or their data differ.
+        DataError: If there are fewer than two fits, or their observations or scales differ.
     """
     fits = [fits, *more] if isinstance(fits, Fit) else fits
     found = list(fits.values() if isinstance(fits, Mapping) else fits)
@@ -38,6 +37,7 @@ def compare(fits: Any, *more: Fit) -> "Comparison":
         raise DataError("jx.compare needs at least two fits, in a list or in a dict by name.")
     for fit in found:
         require_fit(fit, "compare")
+    for fit in found[1:]:
         require_same_data(found[0], fit)
     names = [fit.layout.title for fit in found]
     names = [f"{name} ({k})" if names.count(name) > 1 else name for k, name in enumerate(names)]
@@ -52,8 +52,9 @@ def compare(fits: Any, *more: Fit) -> "Comparison":
         )
     # One count for all, as a model of groups has fewer rows than one of their members.
     nobs = np.max([fit.solution.nobs for fit in found], 0)
-    sizes = np.array([fit.layout.free_size for fit in found])
-    return Comparison(names, sizes, loglik, nobs, np.stack([fit.status for fit in found], -1))
+    sizes, unit = np.stack([fit.degrees_of_freedom for fit in found], -1), common_unit(found)
+    status = np.stack([fit.status for fit in found], -1)
+    return Comparison(names, sizes, loglik / unit[..., None], nobs / unit, status)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -67,12 +68,16 @@ class Comparison(Result):
     status: np.ndarray
 
     @property
+    def _criteria(self) -> Criteria:
+        return Criteria(self.loglik, np.asarray(self.nobs)[..., None], self.parameters)
+
+    @property
     def aic(self) -> np.ndarray:
-        return 2 * self.parameters - 2 * self.loglik
+        return self._criteria.aic
 
     @property
     def bic(self) -> np.ndarray:
-        return np.log(self.nobs)[..., None] * self.parameters - 2 * self.loglik
+        return self._criteria.bic
 
     @property
     def weights(self) -> np.ndarray:
@@ -91,7 +96,7 @@ class Comparison(Result):
         """
         if criterion.lower() not in ("aic", "bic"):
             raise ValueError(f"criterion must be 'aic' or 'bic', and is {criterion!r}.")
-        scores = getattr(self, criterion.lower())
+        scores = getattr(self, criterion.lower()) + _TIE * (self.status == Status.NOT_IDENTIFIED)
         winner = np.nan_to_num(scores, nan=np.inf).argmin(-1)
         names = np.fromiter([*self.names, None], object)
         return names[np.where(np.isnan(scores).all(-1), -1, winner)]
@@ -131,38 +136,14 @@ def require_same_data(one: Fit, other: Fit) -> None:
     sizes = [len(fit) if fit.batched else None for fit in (one, other)]
     if sizes[0] != sizes[1]:
         raise DataError("The fits are to different data: they are batches of different sizes.")
-    for member in range(sizes[0] or 1):
-        if reason := _difference(*(fit.problems.member(member).groups[0] for fit in (one, other))):
-            where = f" in dataset {member}" * one.batched
-            raise DataError(
-                f"The fits are to different data{where}: {reason}. Likelihoods can be compared "
-                "only on the same observations, in the same order and units."
-            )
+    require_same_observations(_datasets(one), _datasets(other))
 
 
-def _difference(one: Problem, other: Problem) -> str:
-    (first, first_weights), (second, second_weights) = _contents(one), _contents(other)
-    equal = lambda a, b: a.size == b.size and np.array_equal(a.ravel(), b.ravel(), equal_nan=True)
-    unweighted = (first_weights == 1).all() and (second_weights == 1).all()
-    if not (unweighted or equal(first_weights, second_weights)):
-        return "their weights differ, or missing values dropped different rows"
-    # Beside a common response, matrices of covariates may differ. Nothing else of one name may.
-    shared = [k for k in first if k in second and first[k].shape == second[k].shape]
-    changed = [k for k in shared if not equal(first[k], second[k])]
-    kept = [k for k in shared if k not in changed and (first[k].ndim < 2 or k == _RESPONSE)]
-    if wrong := [k for k in changed if first[k].ndim < 2 or k == _RESPONSE or not kept]:
-        return f"they disagree on {wrong[0]}"
-    # A column that never varies, such as an intercept, is no sign of common data.
-    telling = [x for x in first.values() if x.size and (x != x.flat[0]).any()] or first.values()
-    if not any(equal(a, b) for a in telling for b in second.values()):
-        counts = sorted({len(first_weights), len(second_weights)})
-        return f"they share no column, and have {listing(counts)} rows"
-    return ""
+def _datasets(fit: Fit) -> Iterator[Problem]:
+    for member, values in enumerate(np.atleast_2d(fit.solution.values)):
+        yield fit.problems.member(member).groups[0].replace(values=values)
 
 
-def _contents(problem: Problem) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """The columns that a likelihood reads, by name, and the weights; without padding."""
-    form, names = problem.form, column_names(problem.form.structure)
-    rows = ... if problem.length is None else slice(int(problem.length))
-    columns = {names[k]: on_host(x)[rows] for k, x in zip(form.used, problem.columns, strict=True)}
-    return columns, host_weights(problem)[rows]
+def common_unit(fits: Sequence[Fit]) -> np.ndarray:
+    """The weight of one observation. What one fit says of the weights holds for them all."""
+    return np.asarray(fits[0].weight_unit(any(fit.has_sampling_weights for fit in fits)))

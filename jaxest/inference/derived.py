@@ -7,14 +7,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxest._runtime.tracing import is_tracer, namespace
+from jaxest._runtime.tracing import is_tracer, namespace, tracing
 from jaxest._types import Targets, Values
 from jaxest.core.constraints import Constraint
+from jaxest.core.errors import listing
 from jaxest.core.links import wald_interval
 from jaxest.core.tables import Page, Result, tidy
+from jaxest.estimate import sandwich
 from jaxest.estimate.fit import Fit
-from jaxest.inference.guards import require_estimate
-from jaxest.inference.quantity import Linear, Shape, linearise, quantity_of
+from jaxest.inference import steps
+from jaxest.inference.guards import caution, require_estimate
+from jaxest.inference.quantity import Linear, Quantity, Shape, linearise, quantity_of
 
 
 def derive(fit: Fit, fn: Targets, *, constraint: Constraint | None = None) -> "Derived":
@@ -28,13 +31,23 @@ def derive(fit: Fit, fn: Targets, *, constraint: Constraint | None = None) -> "D
 
     Returns:
         The value and its delta-method error, each with the shape of the function's result.
+        Where the function moves in large steps, the error is NaN, with an `EstimationWarning`.
 
     Raises:
         DataError: If a single fit reached no maximum, or a name is unknown.
         ValueError: If the value lies outside `constraint`.
     """
     require_estimate(fit, "derive", traceable=True)
-    quantity = quantity_of(fit, fn)
+    derived = derive_quantity(fit, quantity_of(fit, fn), constraint)
+    for text in () if tracing() else derived.withheld_errors():
+        caution(text)
+    return derived
+
+
+def derive_quantity(
+    fit: Fit, quantity: Quantity, constraint: Constraint | None = None
+) -> "Derived":
+    """`derive`, without its checks and warnings."""
     shape, linear = quantity.shape, linearise(fit, quantity)
     if constraint is not None:
         lower, upper = constraint.bounds(shape.lower.shape)
@@ -80,7 +93,7 @@ class Derived(Result):
     def flat_conf_int(self, level: float) -> Any:
         """`conf_int` at this `level` as one array: (elements, 2), after a batch's axis."""
         bounds = self.shape.lower, self.shape.upper
-        return wald_interval(self.linear.value, self.flat_se, level, *bounds)
+        return wald_interval(self.linear.value, self.flat_se, level, *bounds, self.linear.df)
 
     def conf_int(self, *, level: float = 0.95) -> Values:
         """Wald intervals. `jx.profile` is the better choice where the likelihood is skewed.
@@ -104,6 +117,15 @@ class Derived(Result):
         columns = {"estimate": self.linear.value, "se": self.flat_se}
         return tidy(self.names, "quantity", **columns, lower=lower, upper=upper)
 
+    def withheld_errors(self) -> list[str]:
+        """Sentences on the errors that are NaN although the fit itself may be regular."""
+        linear, texts = self.linear, []
+        for lost, why in ((linear.coarse, steps.WITHHELD), (linear.singular, sandwich.WITHHELD)):
+            lost = np.atleast_2d(lost & ~np.isnan(linear.value)).any(0)
+            if names := [self.names[k] for k in np.flatnonzero(lost)]:
+                texts.append(f"No error is given for {listing(names, 8)}: {why}")
+        return texts
+
     def _notes(self) -> list[str]:
         notes = [f"Standard errors by the delta method, from {self.errors}."]
         if np.any(self.linear.limited):
@@ -116,7 +138,7 @@ class Derived(Result):
                 "A quantity that moves along a flat direction of the likelihood is not "
                 "identified: its estimate is arbitrary, and it has no error."
             )
-        return notes
+        return notes + self.withheld_errors()
 
     def _page(self) -> Page:
         return Page("Derived quantities", at_95(self._columns()), self._notes())

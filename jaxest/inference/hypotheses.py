@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from jax import Array
-from scipy.special import chdtrc
+from scipy.special import chdtrc, fdtrc
 
 from jaxest._runtime.batch import take
 from jaxest._types import Data, Numeric, PyTree, Seed
@@ -18,13 +18,14 @@ from jaxest.core.problem import Problem
 from jaxest.core.tables import Page, Result
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.pipeline import Run
-from jaxest.estimate.solution import Mark, Settings, Solution
+from jaxest.estimate.solution import Mark, Reason, Settings, Solution
 from jaxest.inference.bootstrap.parametric import redrawn
-from jaxest.inference.comparison import require_same_data
+from jaxest.inference.comparison import common_unit, require_same_data
 from jaxest.inference.guards import caution, caution_if_robust, has_estimate, require_estimate
+from jaxest.inference.nesting import null_limits
 from jaxest.inference.profile.penalty import margin
 from jaxest.inference.quantity import linearise, quantity_of
-from jaxest.inference.refits import first_model, members, stacked, unstacked
+from jaxest.inference.refits import Varied, first_model, members, unstacked
 from jaxest.optimize.derivatives import Local
 
 
@@ -34,7 +35,7 @@ class HypothesisTest(Result):
 
     title: str
     statistic: Any
-    df: int
+    df: Any
     p_value: Any
     null: str
     notes: Sequence[str] = ()
@@ -53,14 +54,18 @@ class HypothesisTest(Result):
         table: dict[str, Any] = (
             {"dataset": np.arange(len(statistic))} if np.ndim(self.statistic) else {}
         )
-        table |= {"statistic": statistic, "df": [self.df] * len(statistic)}
+        table |= {"statistic": statistic, "df": np.broadcast_to(self.df, statistic.shape)}
         table["p_value"] = np.atleast_1d(self.p_value)
         return Page(self.title, table, [f"The null distribution is {self.null}.", *self.notes])
 
 
-def _chi_square(title: str, statistic: Any, df: int, notes: Sequence[str] = ()) -> HypothesisTest:
-    statistic = np.asarray(statistic)[()]
-    return HypothesisTest(title, statistic, df, chdtrc(df, statistic), f"chi-square({df})", notes)
+def _chi_square(title: str, statistic: Any, df: Any) -> HypothesisTest:
+    statistic, df = np.asarray(statistic)[()], int(np.max(df)) if np.ptp(df) == 0 else df
+    return HypothesisTest(title, statistic, df, chdtrc(df, statistic), _name_of(df))
+
+
+def _name_of(df: Any) -> str:
+    return "chi-square" if np.ndim(df) else f"chi-square({df})"
 
 
 def lr_test(
@@ -80,8 +85,8 @@ def lr_test(
         The statistic, its degrees of freedom and the p-value; in a batch, for each dataset.
 
     Raises:
-        DataError: If the fits have priors or different data, if `large` has no more free
-            parameters than `small`, or if a single `large` fits worse or has no maximum.
+        DataError: If the fits have priors or different data, if `large` has no more
+            identified parameters than `small`, or if a single `large` fits worse or has no maximum.
     """
     for fit in (small, large):
         require_estimate(fit, "lr_test")
@@ -89,13 +94,15 @@ def lr_test(
         if fit.problems.groups[0].penalties:
             raise DataError("A posterior mode does not maximise the likelihood. Fit with no prior.")
     require_same_data(small, large)
-    sizes = small.layout.free_size, large.layout.free_size
-    if (df := sizes[1] - sizes[0]) <= 0:
+    sizes = small.degrees_of_freedom, large.degrees_of_freedom
+    if np.all((df := sizes[1] - sizes[0]) <= 0):
         raise DataError(
-            f"The first fit must have fewer free parameters than the second, but they have "
-            f"{listing(sizes)}. For models that are not nested, use jx.compare."
+            "The first fit must have fewer free parameters than the second, but those that are "
+            f"identified number {listing([int(np.max(x)) for x in sizes])}. For models that are "
+            "not nested, use jx.compare."
         )
-    gain = np.where(has_estimate(small) & has_estimate(large), large.loglik - small.loglik, np.nan)
+    testable = has_estimate(small) & has_estimate(large) & (df > 0)
+    gain = np.where(testable, large.loglik - small.loglik, np.nan)
     if (worse := gain < -10 * margin(np.asarray(large.loglik))).any():
         text = (
             "The larger model fits worse than the smaller. Either they are not nested, or its fit "
@@ -104,7 +111,7 @@ def lr_test(
         if not small.batched:
             raise DataError(text)
         caution(f"{text} The statistic is NaN in {worse.sum():,} datasets.")
-    statistic = np.where(worse, np.nan, 2 * np.maximum(gain, 0))
+    statistic = np.where(worse, np.nan, 2 * np.maximum(gain, 0) / common_unit([small, large]))
     test = _chi_square("Likelihood-ratio test", statistic, df)
     if bootstrap:
         replicates = 999 if bootstrap is True else bootstrap
@@ -121,10 +128,7 @@ def lr_test(
 
 def _with_boundary(test: HypothesisTest, small: Fit, large: Fit) -> HypothesisTest:
     """Allow for one parameter held on its limit, and say where chi-square does not hold."""
-    layout, (lower, upper) = small.layout, small.layout.bounds
-    values = stacked(small, small.solution.values)
-    on_limit = np.flatnonzero(layout.held & ((values == lower) | (values == upper)).all(0))
-    freed = [layout.names[k] for k in on_limit if layout.names[k] in large.names]
+    layout, freed = small.layout, null_limits(small, large)
     labelled = large.problems.groups[0].form.has_labels
     extra = {*large.layout.slots} & {*layout.slots}
     more = labelled and (
@@ -134,7 +138,10 @@ def _with_boundary(test: HypothesisTest, small: Fit, large: Fit) -> HypothesisTe
             and any(large.layout.slots[n].shape[:1] != layout.slots[n].shape[:1] for n in extra)
         )
     )
-    ridged = any((fit.solution.marks == Mark.FLAT).any() for fit in (small, large))
+    # A term that is redundant throughout does no harm, unlike one that only the null leaves free.
+    flat = [(fit.solution.marks == Mark.FLAT).sum(-1) for fit in (small, large)]
+    singular = labelled | (large.solution.reason == Reason.LIMIT)
+    ridged = np.any((flat[0] > flat[1]) | (singular & (flat[1] > 0)))
     if more or ridged or len(freed) > 1 or (freed and labelled):
         note = (
             "Under the null hypothesis, parameters lie on a boundary or are not identified, as "
@@ -144,10 +151,10 @@ def _with_boundary(test: HypothesisTest, small: Fit, large: Fit) -> HypothesisTe
     if not freed:
         return test
     positive = test.statistic > 2 * margin(np.asarray(large.loglik))
-    fewer = chdtrc(test.df - 1, test.statistic) if test.df > 1 else 0
+    fewer = np.where(test.df > 1, chdtrc(test.df - 1, test.statistic), 0)
     p_value = np.where(positive | np.isnan(test.statistic), (test.p_value + fewer) / 2, 1)[()]
     null = (
-        f"an equal mixture of chi-square({test.df - 1}) and chi-square({test.df}), "
+        f"an equal mixture of {_name_of(test.df - 1)} and {_name_of(test.df)}, "
         f"as {freed[0]} is held on its limit"
     )
     return dataclasses.replace(test, p_value=p_value, null=null)
@@ -159,12 +166,15 @@ def _bootstrapped(
     pairs = list(zip(members(small), members(large), strict=True))
     null = np.full((len(pairs), replicates), np.nan)
     tested = ~np.isnan(np.atleast_1d(test.statistic))
+    sampling = small.has_sampling_weights or large.has_sampling_weights
     for number in np.flatnonzero(tested):
         seed = int(np.random.default_rng([*key_data(key).tolist(), number]).integers(2**63))
+        truth = pairs[number][0]
         low, high = (
-            _null_heights(fit, pairs[number][0], seed, replicates, design) for fit in pairs[number]
+            _null_heights(fit, redrawn(fit, truth, seed, replicates, design, sampling), seed)
+            for fit in pairs[number]
         )
-        null[number] = 2 * np.maximum(high - low, 0)
+        null[number] = 2 * np.maximum(high - low, 0) / common_unit(pairs[number])
     failed, null = int(np.isnan(null[tested]).sum()), unstacked(small, null)
     least = test.statistic - 2 * margin(np.asarray(large.loglik))
     # A refit that failed might have exceeded the statistic, so it counts as if it had.
@@ -182,12 +192,11 @@ def _bootstrapped(
     )
 
 
-def _null_heights(fit: Fit, truth: Fit, seed: int, replicates: int, design: Any) -> np.ndarray:
+def _null_heights(fit: Fit, batch: Varied, seed: int) -> np.ndarray:
     """Each replicate is fitted from the starts that the data were, so that the two compare."""
     restarts = 1 if fit.attempts is None else len(fit.attempts.reason)
     settings = Settings(key=key_data(seed + 1), restarts=restarts > 1)
-    batch = redrawn(fit, truth, seed, replicates, design)
-    run = Run(batch, np.arange(replicates), settings, restarts, None)
+    run = Run(batch, np.arange(len(batch.origins)), settings, restarts, None)
     solution = run.solve(relabelled=False)
     refits = Fit(fit.problems, take(solution, run.winners(solution)))
     return np.where(has_estimate(refits), refits.loglik, np.nan)
@@ -230,13 +239,25 @@ def wald_test(fit: Fit, hypothesis: PyTree, value: Numeric = 0.0) -> HypothesisT
     if not fit.batched and np.isnan(statistic):
         invalid = [name for name, x in zip(shape.names, se, strict=True) if not x > 0]
         raise DataError(
-            f"{listing(invalid)} has no Wald error: it is fixed, on a boundary or not identified."
+            f"{listing(invalid)} has no Wald error: it is fixed, on a boundary, not identified, "
+            "a function that moves in large steps, or one for which the sandwich is singular."
             if invalid
             else "The restrictions have a singular covariance: one follows from the others, or "
             "there are no more clusters than restrictions."
         )
     test = _chi_square("Wald test", statistic, len(shape.names))
+    test = test if linear.df is None else _hotelling(test, linear.df)
     return dataclasses.replace(test, notes=[f"The covariance is from {fit.errors}."])
+
+
+def _hotelling(test: HypothesisTest, df: np.ndarray) -> HypothesisTest:
+    """Allow for a covariance that is estimated, with `df` for each restriction."""
+    with np.errstate(all="ignore"):
+        pooled = 1 / (1 / df).mean(-1)
+        left = pooled - test.df + 1
+        p_value = fdtrc(test.df, left, test.statistic * left / (pooled * test.df))
+    size = "" if np.ndim(pooled) else f"({test.df}, {pooled:.3g})"
+    return dataclasses.replace(test, p_value=p_value, null=f"Hotelling's T-squared{size}")
 
 
 def score_test(fit: Fit, names: str | Sequence[str] | None = None) -> HypothesisTest:

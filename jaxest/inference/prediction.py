@@ -10,26 +10,27 @@ import numpy as np
 from jax import Array, lax
 
 from jaxest._runtime.batch import take
-from jaxest._runtime.code import fingerprint_of
+from jaxest._runtime.code import fingerprint_of, is_built_in
 from jaxest._runtime.traced import Traced
 from jaxest._types import Data, RowFn, Seed, Values
 from jaxest.core.data.columns import as_arrays
 from jaxest.core.errors import DataError, ModelError, check_count, check_level, listing
 from jaxest.core.form import Column
 from jaxest.core.keys import key_data, key_for
-from jaxest.core.links import normal_quantile
+from jaxest.core.links import t_quantile
 from jaxest.core.problem import Problem
 from jaxest.core.simulate import draw
 from jaxest.core.tables import Page, Result, tidy
 from jaxest.estimate.fit import Fit
-from jaxest.estimate.solution import Mark, Solution
-from jaxest.inference.derived import Derived, at_95, derive
-from jaxest.inference.guards import require_estimate
+from jaxest.estimate.solution import Mark, Solution, among
+from jaxest.inference.derived import Derived, at_95, derive_quantity
+from jaxest.inference.guards import caution, require_estimate
 from jaxest.inference.new_rows import encoded_rows, own_row, own_rows
-from jaxest.inference.quantity import arguments
+from jaxest.inference.parameter_draws import standard_draws
+from jaxest.inference.quantity import arguments, quantity_of
 from jaxest.inference.refits import first_model
+from jaxest.inference.steps import free_root
 from jaxest.inference.traced import Request
-from jaxest.optimize.derivatives import slopes_along
 
 _ROWS_AT_ONCE = 64
 
@@ -58,10 +59,15 @@ def predict(fit: Fit, data: Data = None, fn: RowFn | None = None) -> "Prediction
         )
     cast = functools.partial(_rows, fit)
     if data is not None:
-        return Prediction(fit, encoded_rows(fit, data, cast), fn)
-    if fit.batched or fit.source is None or fit.source.member is not None:
+        rows = encoded_rows(fit, data, cast)
+    elif fit.batched or fit.source is None or fit.source.member is not None:
         raise DataError("Give the rows to predict at: jx.predict(fit, data).")
-    return Prediction(fit, own_rows(fit, cast), fn)
+    else:
+        rows = own_rows(fit, cast)
+    prediction = Prediction(fit, rows, fn)
+    for text in prediction._derived.withheld_errors():
+        caution(text)
+    return prediction
 
 
 def _rows(fit: Fit, data: Any) -> Any:
@@ -110,7 +116,10 @@ class Prediction(Result):
     def __init__(self, fit: Fit, rows: Any, fn: Any) -> None:
         self.fit, self._rows, self._request = fit, rows, Request(fn)
         at_rows = lambda model: jax.vmap(functools.partial(_at_row, fn, model))(rows)
-        self._derived: Derived = derive(fit, {"row": at_rows})
+        quantity = quantity_of(fit, {"row": at_rows})
+        if quantity.stepwise and fn is None and is_built_in(first_model(fit)):
+            quantity = quantity._replace(stepwise=False)  # their means have exact derivatives
+        self._derived: Derived = derive_quantity(fit, quantity)
         self._function: Traced | None = self._trace()
         self._found: dict[float, np.ndarray] = {}
 
@@ -153,7 +162,8 @@ class Prediction(Result):
         return self._limits(level).reshape(*self.value.shape, 2).copy()
 
     def _limits(self, level: float) -> np.ndarray:
-        reach, linear = normal_quantile(level), self._derived.linear
+        linear = self._derived.linear
+        reach = np.asarray(t_quantile(level, linear.df))[..., None]
         if level not in self._found:
             self._function = self._function or self._trace()
             se = self._derived.flat_se[..., None]
@@ -172,7 +182,7 @@ class Prediction(Result):
         """Intervals for a new observation at each row; a dict of them if the model draws several.
 
         They are quantiles of the model's own draws, each under parameters drawn from the
-        estimate's normal approximation.
+        likelihood. For a linear regression that gives Student's interval.
 
         Args:
             level: The probability that an interval holds a new observation.
@@ -195,10 +205,15 @@ class Prediction(Result):
         ranks = np.ceil(np.array([1 - level, 1 + level]) / 2 * draws).astype(int) - 1
         shared = self._rows, key_data(key), np.arange(draws), ranks
         one = self.fit[0] if self.fit.batched else self.fit
-        sampler = fingerprint_of(_quantiles, one.problems.groups[0], one.dense, (*shared, None))
-        found = self.fit.map(_quantiles, (*shared, sampler), self.fit.dense)
+        each, first = ((fit.dense, fit.weight_unit()) for fit in (self.fit, one))
+        sampler = fingerprint_of(_quantiles, one.problems.groups[0], first, (*shared, None))
+        found = self.fit.map(_quantiles, (*shared, sampler), each)
         usable = np.asarray(self.fit.converged) & (self.fit.solution.marks != Mark.FLAT).all(-1)
-        found = jax.tree.map(lambda x: np.where(usable, x.T, np.nan).T, found)
+        # Without an error for the mean, a row has no interval either.
+        singular = np.broadcast_to(self._derived.linear.singular, self._derived.linear.value.shape)
+        rows = self.value.shape[: 1 + self.fit.batched]
+        usable = usable[..., None] & ~singular.reshape(*rows, -1).any(-1)
+        found = jax.tree.map(lambda x: np.where(usable.T, x.T, np.nan).T, found)
         return next(iter(found.values())) if isinstance(found, dict) and len(found) == 1 else found
 
     def __repr__(self) -> str:
@@ -216,17 +231,9 @@ class Prediction(Result):
         return Page(f"Predictions of {self.fit.layout.title}", at_95(self._columns()), notes)
 
 
-def _free_root(problem: Problem, solution: Solution) -> Array:
-    """The fit's own covariance in free coordinates, with whatever is on a boundary held there."""
-    on_limit = (solution.marks != Mark.REGULAR) & (solution.marks != Mark.FLAT)
-    factor = jnp.where(on_limit[:, None], 0, solution.factor)
-    root = slopes_along(problem.layout.unconstrain, solution.values, factor, "forward")
-    return jnp.where(jnp.isfinite(root), root, 0)
-
-
 def _ends(problem: Problem, each: tuple[Solution, Array], shared: tuple[Traced, Any]) -> Array:
     (solution, steps), (function, rows) = each, shared
-    moves = steps @ _free_root(problem, solution).T
+    moves = steps @ free_root(problem, solution, among(solution.marks, Mark.REGULAR, Mark.FLAT)).T
     moves = moves.reshape(len(jax.tree.leaves(rows)[0]), -1, moves.shape[-1])
 
     def ends(row: Any, moves: Array) -> Array:
@@ -238,14 +245,14 @@ def _ends(problem: Problem, each: tuple[Solution, Array], shared: tuple[Traced, 
     return jax.vmap(ends)(rows, moves).reshape(-1, 2)
 
 
-def _quantiles(problem: Problem, solution: Solution, shared: tuple[Any, ...]) -> Any:
-    rows, key, numbers, ranks, _ = shared
-    root = _free_root(problem, solution)
+def _quantiles(problem: Problem, each: tuple[Solution, Array], shared: tuple[Any, ...]) -> Any:
+    (solution, unit), (rows, key, numbers, ranks, _) = each, shared
+    root = free_root(problem, solution, solution.marks == Mark.REGULAR)
+    moves = standard_draws(problem, solution, unit, key_for(key, 0, 0), len(numbers)) @ root.T
 
     def quantiles(row: Any) -> Any:
         def one(number: Array) -> Any:
-            free = solution.free + root @ jax.random.normal(key_for(key, number, 0), root.shape[1:])
-            model = problem.model(problem.params(free))
+            model = problem.model(problem.params(solution.free + moves[number]))
             design = take(own_row(model, row), None)
             drawn = draw(model, key_for(key, number, 1), 1, design)
             if isinstance(drawn, dict) and isinstance(design, dict):

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._jaxpr.jaxprs import takes_steps
 from jaxest._runtime.traced import Traced
 from jaxest._runtime.tracing import namespace, tracing
 from jaxest.core.errors import DataError, ModelError
@@ -18,6 +19,7 @@ from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Mark, Solution
 from jaxest.inference.guards import has_estimate, is_robust
+from jaxest.inference.steps import missed_slopes
 from jaxest.optimize.derivatives import is_reverse, mode_for, slopes_along
 
 _IDENTIFIED = 1e-5  # the share of its terms' variances that a combination on a ridge keeps
@@ -57,6 +59,7 @@ class Quantity(NamedTuple):
     shape: Shape
     positions: np.ndarray
     function: Traced | None
+    stepwise: bool = False  # whether the function has operations that derivatives cannot see
 
 
 def quantity_of(fit: Fit, what: Any) -> Quantity:
@@ -115,7 +118,9 @@ def _traced(fit: Fit, entries: dict[str, Any], several: bool) -> Quantity:
     function = Traced.of(flat, *arguments(fit))
     far = np.full(sum(x.size for x in results.values()), np.inf)
     shape = Shape({name: x.shape for name, x in results.items()}, several, -far, far)
-    return Quantity(shape, np.arange(len(far)), function)
+    jaxpr = function.code.jaxpr  # its first inputs are the parameters
+    stepwise = takes_steps(jaxpr, [k < len(layout.slots) for k in range(len(jaxpr.invars))])
+    return Quantity(shape, np.arange(len(far)), function, stepwise)
 
 
 def arguments(fit: Fit) -> tuple[Any, Any]:
@@ -174,9 +179,11 @@ def information_factor(problem: Problem, solution: Solution, _: None = None) -> 
 def by_likelihood(fit: Fit) -> Fit:
     """The fit with the covariance that its likelihood gives."""
     solution = fit.dense
-    if is_robust(fit):
+    if fit.sandwich is not None:
+        solution = solution._replace(factor=fit.sandwich.factor)
+    elif is_robust(fit):  # it was stored by release 0.1
         solution = solution._replace(factor=fit.map(information_factor, None, solution))
-    return dataclasses.replace(fit, solution=solution, errors=Fit.errors)
+    return dataclasses.replace(fit, solution=solution, errors=Fit.errors, sandwich=None)
 
 
 class Linear(NamedTuple):
@@ -186,17 +193,31 @@ class Linear(NamedTuple):
     slopes: Any
     flat: Any  # it moves along a ridge
     limited: Any  # it depends on an element that is on a boundary
+    stepping: Any = False  # its derivative misses how it moves, so `slopes` come from its values
+    coarse: Any = False  # its steps are too large for that
+    singular: Any = False  # the sandwich cannot estimate its variance
+    df: Any = None  # of its t limits; None for normal limits
 
     @property
     def root(self) -> Any:
         """`slopes`, with NaN for each element that has no Wald error."""
-        invalid = self.flat | self.limited | (self.value != self.value)
+        invalid = (
+            self.flat | self.limited | self.coarse | self.singular | (self.value != self.value)
+        )
         return namespace().where(invalid[..., None], np.nan, self.slopes)
 
 
 def linearise(fit: Fit, quantity: Quantity) -> Linear:
     """The delta method."""
-    xp, solution, (_, positions, function) = namespace(), fit.dense, quantity
+    xp, (_, positions, function, stepwise) = namespace(), quantity
+    solution, sandwich = fit.dense, fit.sandwich
+    if sandwich is not None:
+        linear = linearise(by_likelihood(fit), quantity)
+        return linear._replace(
+            slopes=linear.slopes @ sandwich.root,
+            singular=sandwich.withholds(linear.slopes) & ~linear.flat & ~linear.limited,
+            df=sandwich.degrees_of_freedom(linear.slopes),
+        )
     on_ridge = solution.marks == Mark.FLAT
     on_limit = (solution.marks != Mark.REGULAR) & ~on_ridge
     known = lambda value: xp.where(has_estimate(fit)[..., None], value, np.nan)
@@ -216,7 +237,11 @@ def linearise(fit: Fit, quantity: Quantity) -> Linear:
             terms = gradient**2 @ xp.where(on_ridge, (factor**2).sum(-1), 0)[..., None]
             ridge_part = xp.where(on_ridge[..., None, :], gradient, 0) @ factor
             flat = (ridge_part**2).sum(-1) > _IDENTIFIED * terms[..., 0]
-        return Linear(known(value), gradient @ solution.factor, flat, limited)
+        linear = Linear(known(value), gradient @ solution.factor, flat, limited)
+        if not stepwise:
+            return linear
+        missed, stepping, coarse = missed_slopes(fit, function, linear.slopes)
+        return linear._replace(slopes=linear.slopes + missed, stepping=stepping, coarse=coarse)
 
 
 def values_at(fit: Fit, quantity: Quantity, members: np.ndarray, values: np.ndarray) -> np.ndarray:

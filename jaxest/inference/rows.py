@@ -42,6 +42,18 @@ def row_scores(problem: Problem, solution: Solution, _: None = None) -> Array:
     return scores(problem, solution.free, solution.basis, problem.columns)
 
 
+def term_count(problem: Problem) -> int:
+    """How many rows one dataset has stored, or how many terms the model makes of it."""
+    if problem.form.rowwise:
+        return problem.rows
+    return jax.eval_shape(lambda p: p.terms(p.layout.unravel(p.values)), problem).size
+
+
+def term_weights(problem: Problem) -> Array:
+    """The weight of each of those."""
+    return problem.row_weights() if problem.form.rowwise else jnp.ones(term_count(problem))
+
+
 def with_weights(problem: Problem, weights: Array) -> Problem:
     """The problem with these weights. A row of weight zero must not limit the support."""
     live = weights > 0

@@ -97,6 +97,12 @@ class Wrapper(Model):
             name = "value" if "value" in row else "y"
         return {name: draw} if name else draw
 
+    def response_values(self, data: Data) -> Data:
+        found = self.read(data)
+        if hasattr(found, "is_exact"):
+            return np.where(found.is_exact(), found.point(), np.nan)
+        return None if isinstance(found, Mapping) else found
+
     def log_prob(self, row: Row) -> Array:
         return self.given(row).response_log_prob(self.read(row))
 

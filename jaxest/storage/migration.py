@@ -41,6 +41,7 @@ PLACES = {
     "core.tables": "Page",
     "estimate.fit": "Source",
     "estimate.restarts": "Restarts",
+    "estimate.sandwich": "Leverage Sandwich",
     "estimate.solution": "Solution",
     "inference.audit.findings": "Finding",
     "inference.new_rows": "Encodings",

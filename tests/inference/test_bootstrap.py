@@ -250,3 +250,19 @@ def test_compare_ranks_fits_and_sets_a_failed_one_aside():
         comparison = jx.compare({"null": fits[0], "stopped": quietly(fit_normal, X, max_iter=1)})
     assert comparison.best() == "null"
     assert comparison.to_frame()["status"].tolist() == ["MAXIMUM", "NOT_CONVERGED"]
+
+
+@pytest.mark.parametrize(
+    ("family", "x"),
+    [(jx.Bernoulli(), 1.0 * (np.arange(20) < 4)), (jx.Poisson(), np.arange(12.0) ** 2 // 40)],
+)
+def test_bca_counts_half_of_the_replicates_that_tie_with_the_estimate(family, x):
+    result = jx.bootstrap(jx.mle(family, x), 0, 4000)
+    ((name, estimates),) = result.estimates.items()
+    exact = np.round(estimates * len(x)) / len(x)
+    assert np.mean(exact == x.mean()) > 0.08
+    same = type("Replicates", (), {"bootstrap_distribution": exact})
+    theirs = stats.bootstrap((x,), np.mean, n_resamples=0, bootstrap_result=same, method="bca")
+    assert_allclose(result.conf_int(method="bca")[name], theirs.confidence_interval, 2e-3)
+    rounded = result.derive(lambda m: jnp.round(getattr(m, name) * len(x)) / len(x))
+    assert_allclose(rounded.conf_int(method="bca"), theirs.confidence_interval, 2e-3)

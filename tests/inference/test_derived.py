@@ -254,3 +254,73 @@ def test_a_function_that_cannot_be_traced_is_explained():
         jx.derive(fit_normal(X), lambda m: np.sqrt(m.variance))
     with pytest.raises(jx.ModelError, match="must return a number"):
         jx.derive(fit_normal(X), lambda m: m)
+
+
+def bisected_median(m):
+    def halve(_, ends):
+        middle = ends.mean()
+        below = m.log_cdf(middle) < jnp.log(0.5)
+        return jnp.where(below, ends.at[0].set(middle), ends.at[1].set(middle))
+
+    return jax.lax.fori_loop(0, 60, halve, jnp.array([0.0, 100.0])).mean()
+
+
+def median(m):
+    return jnp.log(2) / m.rate
+
+
+TIMES, GRID = np.random.default_rng(0).exponential(3, (2, 120)), jnp.linspace(0, 10, 2001)
+
+
+@pytest.mark.parametrize(
+    ("stepwise", "smooth", "rtol"),
+    [
+        (bisected_median, median, 1e-4),
+        (lambda m: bisected_median(m) + 3 * m.rate, lambda m: median(m) + 3 * m.rate, 1e-4),
+        (lambda m: jnp.round(median(m), 2), median, 0.01),
+        (lambda m: GRID[jnp.searchsorted(m.log_cdf(GRID), np.log(0.5))], median, 0.01),
+        (lambda m: jnp.where(m.rate < 0.35, median(m), jnp.log(2) / m.rate), median, 1e-12),
+    ],
+)
+def test_a_quantity_that_bisects_rounds_or_looks_up_has_its_error(stepwise, smooth, rtol):
+    fits = jx.mle(jx.Exponential(), TIMES, batched=True)
+    for fit in (fits, jx.robust(fits[0])):
+        assert_allclose(jx.derive(fit, stepwise).se, jx.derive(fit, smooth).se, rtol)
+
+
+def test_steps_in_other_verbs():
+    fit = jx.mle(jx.Exponential(), TIMES[0])
+    expected = jx.derive(fit, median)
+    assert_allclose(jax.jit(lambda fit: jx.derive(fit, bisected_median).se)(fit), expected.se, 1e-4)
+    tests = [jx.wald_test(fit, fn, 2.0).statistic for fn in (bisected_median, median)]
+    assert_allclose(*tests, 1e-3)
+    assert_allclose(jx.predict(fit, X[:1], lambda m, _: bisected_median(m)).se, expected.se, 1e-4)
+    with pytest.raises(jx.ModelError, match="bisects"):
+        jx.profile(fit, bisected_median)
+
+
+@pytest.mark.parametrize("coarse", [lambda m: jnp.round(median(m)), lambda m: m.rate > 0.5])
+def test_steps_as_large_as_the_error_withhold_it(coarse):
+    fit = jx.mle(jx.Exponential(), TIMES[0])
+    with pytest.warns(jx.EstimationWarning, match="moves in steps"):
+        derived = jx.derive(fit, {"coarse": coarse, "constant": lambda m: 1.0, "median": median})
+    assert np.isnan(derived.se["coarse"])
+    assert_allclose(derived.se["median"], jx.derive(fit, median).se)
+    assert derived.se["constant"] == 0
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(8, 1), (5, 2), (12, 6), (30, 20), (300, 3)])
+def test_a_prediction_interval_of_a_small_regression_is_students(rows, columns):
+    rng = np.random.default_rng(0)
+    x, y = np.c_[np.ones(rows), rng.normal(size=(rows, columns - 1))], rng.normal(size=rows)
+    fit = jx.mle(jx.Regression(jx.Normal(), loc="x"), {"x": x, "y": y})
+    limits = jx.predict(fit, {"x": x[:2]}).prediction_interval()
+    expected = sm.OLS(y, x).fit().get_prediction(x[:2]).conf_int(obs=True)
+    assert_allclose(np.diff(limits), np.diff(expected), 0.05)
+
+
+def test_a_prediction_interval_from_five_waiting_times_is_exact():
+    x = TIMES[0, :5]
+    prediction = jx.predict(jx.mle(jx.Exponential(), x), x[:1])
+    limits = prediction.prediction_interval(level=0.8, draws=100_000)
+    assert_allclose(limits[0], x.mean() * np.array(stats.f.interval(0.8, 2, 10)), 0.04)

@@ -11,6 +11,7 @@ from inference_models import CUT, Autoregression, Normal, fit_normal, mean_limit
 from latent_models import BetaMixture
 from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
+from support import model
 from user_models import Logistic, design
 
 import jaxest as jx
@@ -275,3 +276,17 @@ def test_requests_that_make_no_sense():
     with pytest.warns(jx.EstimationWarning, match="ignores this fit's robust errors"):
         limits = jx.profile(jx.robust(fit), "mean").conf_int()
     assert_allclose(limits, mean_limits(X), 1e-6)
+
+
+def test_a_ratio_that_is_open_on_one_side_has_an_infinite_limit():
+    x = np.random.default_rng(0).normal(size=(40, 25, 2)) + np.array([1.5, 0.2])
+    density = lambda m, row: -((row[0] - m.a) ** 2 + (row[1] - m.b) ** 2) / 2
+    fits = jx.mle(model(density, a=jx.real, b=jx.real)(a=0.0, b=0.0), x, batched=True)
+    limits = jx.profile(fits, lambda m: m.a / m.b).conf_int()
+    for (a, b), found in zip(x.mean(1), limits, strict=True):
+        k = 2 * CUT / 25
+        fieller = np.sort(np.roots([b**2 - k, -2 * a * b, a**2 - k]))
+        if b**2 < k:
+            fieller = [fieller[1], np.inf] if b > 0 else [-np.inf, fieller[0]]
+        assert_allclose(found, fieller, 1e-4)
+    assert 10 < np.isinf(limits).sum() < 40

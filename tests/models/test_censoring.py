@@ -195,3 +195,23 @@ def test_three_wrappers_give_probabilities_that_sum_to_one():
     masses = 0.8 * stats.poisson.pmf(np.arange(7), 2.5) + 0.2 * np.eye(7)[0]
     expected = np.append(masses[:4], masses[4:].sum()) / masses.sum()
     assert_allclose(np.exp(terms(model, np.arange(5.0))), expected)
+
+
+@pytest.mark.parametrize(
+    ("mean", "size", "lower"), [(500.0, 0.4, 5), (2000.0, 0.3, 1), (1e9, 0.05, 2), (1e7, 1e4, 1)]
+)
+def test_the_mean_of_a_wide_truncated_count(mean, size, lower):
+    family, below = stats.nbinom(size, size / (size + mean)), np.arange(lower)
+    expected = (mean - below @ family.pmf(below)) / family.sf(lower - 1)
+    found = jx.Truncated(jx.NegativeBinomial(mean, 1 / size), lower=lower).expected_value()
+    np.testing.assert_allclose(found, expected, 1e-7)
+
+
+@pytest.mark.parametrize("upper", [40, 2050, 2090, 5003, 99_999])
+def test_the_mean_of_a_wide_count_between_two_limits_and_its_slope(upper):
+    k = np.arange(3, upper + 1)
+    p = stats.nbinom(0.5, 0.5 / 3000.5).pmf(k)
+    expected = k @ p / p.sum()
+    slope = (k - expected) ** 2 @ p / p.sum() / (3000 + 2 * 3000**2)
+    mean = lambda m: jx.Truncated(jx.NegativeBinomial(m, 2.0), 3, upper).expected_value()
+    np.testing.assert_allclose(jax.value_and_grad(mean)(3000.0), [expected, slope], 1e-8)

@@ -155,7 +155,8 @@ class Bootstrap(Result):
                 "BCa needs the influence of each row. Define log_likelihood_terms(data), "
                 "or use method='percentile'."
             )
-        roots, found = stacked(self.fit, self.linear.root), []
+        # However coarse a quantity's steps, their trend shows which units move it.
+        roots, found = stacked(self.fit, self.linear._replace(coarse=False).root), []
         for single, units, root in zip(members(self.fit), self.plan.units, roots, strict=True):
             influence, counts = single.map(row_scores, None, single.dense) @ root.T, np.ones(1)
             if single.problems.groups[0].form.rowwise:

@@ -172,9 +172,11 @@ class Tracks:
         start = warm(self.fit, origins, near.free + move)
         run = Run(batch, np.arange(len(items)), self.settings)
         solution = run.solve(start, relabelled=False)
-        # A step along the tangent may leave the support, where `near` itself cannot.
         point = self._point(solution, *self._measure(items, solution), penalty)
-        if len(lost := np.flatnonzero(~point.trusted & move.any(1))):
+        # A step along the tangent may leave the support, or pass a pole and end lower than `near`.
+        staying = near.height - ((near.x - penalty.centre) / penalty.spread) ** 2 / 2
+        astray = ~point.trusted | (point.objective < staying - margin(staying))
+        if len(lost := np.flatnonzero(astray & move.any(1))):
             near = take(near, lost)
             point = put(point, lost, self.probe(items[lost], take(penalty, lost), near, near.x))
         higher = np.flatnonzero(point.trusted & (point.height > self.best.height[items]))

@@ -39,6 +39,7 @@ def profile(
 
     Raises:
         DataError: If a single fit reached no maximum, or a name is unknown or wholly fixed.
+        ModelError: If the function moves in steps that its derivative misses.
     """
     require_estimate(fit, "profile")
     caution_if_robust(fit, "profile")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxest._runtime.batch import put
+from jaxest.core.errors import ModelError
 from jaxest.core.keys import key_data
 from jaxest.core.layout import Layout
 from jaxest.core.links import link, unlink
@@ -28,8 +29,15 @@ class ProfileSearch:
 
     def __init__(self, fit: Fit, quantity: Quantity, restarts: int | None, key: Any) -> None:
         self.fit, self.quantity = clear_of_limits(by_likelihood(fit)), quantity
-        linear = stacked(fit, linearise(self.fit, quantity))
-        self.value, self.slopes, self.flat, self.limited = linear
+        linear = linearise(self.fit, quantity)
+        if np.any(stepping := np.atleast_2d(linear.stepping & ~np.isnan(linear.value)).any(0)):
+            name = quantity.shape.names[stepping.argmax()]
+            raise ModelError(
+                f"A profile follows derivatives, and those of {name} miss how it moves: it "
+                "bisects, rounds or looks up. Wrap a root search in jax.lax.custom_root, or use "
+                "jx.derive or jx.bootstrap."
+            )
+        self.value, self.slopes, self.flat, self.limited = stacked(fit, linear[:4])
         self.live = np.isfinite(self.slopes).all(-1) & stacked(fit, has_estimate(fit))[:, None]
         self.fixed = np.zeros(len(quantity.positions), bool)
         if quantity.function is None:

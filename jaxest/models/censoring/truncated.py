@@ -11,10 +11,9 @@ from scipy.special import log_expit
 from jaxest._types import Key, Numeric, Row, Table
 from jaxest.core.errors import ModelError
 from jaxest.core.model import Model, const
+from jaxest.models.censoring.summation import summation_rule
 from jaxest.models.censoring.tails import just_below, log_between, quantile
 from jaxest.models.wrapper import Response, Wrapper, applies_last, as_limit, per_row, require_tails
-
-_COUNTS = 2048  # the most terms in the mean of a count
 
 
 class Truncated(Wrapper):
@@ -125,11 +124,8 @@ class Truncated(Wrapper):
         numbers = jax.tree.map(lambda x: x if isinstance(x, str) else lax.stop_gradient(x), model)
         if self.discrete:
             first, last = numbers._quantile(np.array([-36.0, 0]), np.array([0, -36.0]))
-            cell = 2 * jnp.ceil(((last - first + 1) / _COUNTS - 1) / 2) + 1  # odd, and mostly one
-            x = first + (cell - 1) / 2 + cell * np.arange(_COUNTS)
-            log_weights = jnp.where(x <= last, 0, -jnp.inf)
-            x = jnp.minimum(x, last)
-            log_weights += jax.vmap(model.family.log_prob)(x)
+            x, weights = summation_rule(first, last)
+            log_weights = jnp.log(weights) + jax.vmap(model.family.log_prob)(x)
         else:
             t = np.arange(-32, 33) / 8  # the tanh-sinh rule
             below, above = log_expit(np.pi * np.sinh(t)), log_expit(-np.pi * np.sinh(t))

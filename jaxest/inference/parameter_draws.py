@@ -1,0 +1,84 @@
+"""Draws of the parameters that carry their uncertainty into a prediction interval.
+
+They follow the likelihood, as a density in the free coordinates. For a regression in a
+location-scale family that makes the interval exact at any sample size: Student's, for a normal.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxest.core.problem import Problem
+from jaxest.estimate.solution import Mark, Solution
+from jaxest.inference.quantity import information_factor
+from jaxest.inference.steps import free_root
+
+_AMPLE = 500  # rows for each parameter, beyond which the likelihood is as good as normal
+_CHAINS = (32, 512)  # the fewest and the most; with more rows, the parameters matter less
+_CHAIN_ROWS = 2000  # rows in all chains, for each parameter
+_WARM_UP, _KEPT, _LEAPS = 16, 8, 4
+_STEP = (0.15, 0.9)  # in standard errors
+_FAR, _PLATEAU = 50, 20  # a likelihood that falls less, so many errors out, has levelled off
+
+
+def standard_draws(
+    problem: Problem, solution: Solution, unit: Array, key: Any, count: int
+) -> Array:
+    """`count` moves from the estimate, in standard errors. `unit` is one observation's weight."""
+    size = problem.layout.free_size
+    if not size or problem.rows > _AMPLE * (size + 2):
+        return jax.random.normal(key, (count, size))
+    chains = int(np.clip(_CHAIN_ROWS * (size + 2) // problem.rows, *_CHAINS))
+    likelihood = solution._replace(factor=information_factor(problem, solution))
+    root = free_root(problem, likelihood, solution.marks == Mark.REGULAR) * jnp.sqrt(unit)
+    errors = jnp.linalg.norm(root, axis=1)
+    level = _plateaus(problem, solution, errors, unit)
+
+    def log_density(z: Array) -> tuple[Array, Array]:
+        value, gradient = problem.value_and_grad(solution.free + root @ z)
+        # A plateau has infinite mass, so that side gets the normal approximation's tail.
+        held = jnp.where(jnp.where(root @ z < 0, *level), 1 / errors, 0)
+        away = held * (root @ z)
+        return value / unit - away @ away / 2, (gradient / unit - held * away) @ root
+
+    draws = _hamiltonian(log_density, key, chains, size)
+    return draws[np.arange(count) % len(draws)]
+
+
+def _plateaus(problem: Problem, solution: Solution, errors: Array, unit: Array) -> Array:
+    """Whether the likelihood levels off below and above each coordinate: (2, free)."""
+    moves = _FAR * jnp.concatenate([-jnp.diag(errors), jnp.diag(errors)])
+    heights = lax.map(lambda move: problem.objective(problem.params(solution.free + move)), moves)
+    return ((solution.objective - heights) / unit < _PLATEAU).reshape(2, -1) & (errors > 0)
+
+
+def _hamiltonian(log_density: Any, key: Any, chains: int, size: int) -> Array:
+    """Short chains from the estimate. The information is their metric, so nothing needs tuning."""
+    evaluate = jax.vmap(log_density)
+    moving, deciding = jax.random.split(key)
+    momenta = jax.random.normal(moving, (_WARM_UP + _KEPT, chains, size))
+    uniforms = jax.random.uniform(deciding, (_WARM_UP + _KEPT, 2, chains))
+
+    def transition(state: tuple[Array, ...], noise: tuple[Array, Array]) -> Any:
+        first, (jitter, chance) = noise
+        step = (_STEP[0] + np.ptp(_STEP) * jitter)[:, None] * min((4 / size) ** 0.25, 1)
+
+        def leap(_: Any, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            z, _, gradient, momentum = carry
+            momentum = momentum + step * gradient / 2
+            value, gradient = evaluate(z := z + step * momentum)
+            return z, value, gradient, momentum + step * gradient / 2
+
+        *new, last = lax.fori_loop(0, _LEAPS, leap, (*state, first))
+        gain = new[1] - state[1] + (first**2 - last**2).sum(1) / 2
+        accepted = jnp.log(chance) < gain
+        state = tuple(jnp.where(accepted, a.T, b.T).T for a, b in zip(new, state, strict=True))
+        return state, state[0]
+
+    # Any finite first proposal is accepted, which spares compiling the density a second time.
+    origin = jnp.zeros((chains, size))
+    draws = lax.scan(transition, (origin, jnp.full(chains, -jnp.inf), origin), (momenta, uniforms))
+    return draws[1][_WARM_UP:].reshape(-1, size)
