@@ -279,7 +279,7 @@ def test_requests_that_make_no_sense():
 
 
 def test_a_ratio_that_is_open_on_one_side_has_an_infinite_limit():
-    x = np.random.default_rng(0).normal(size=(40, 25, 2)) + np.array([1.5, 0.2])
+    x = np.random.default_rng(0).normal(size=(400, 25, 2)) + np.array([1.5, 0.2])
     density = lambda m, row: -((row[0] - m.a) ** 2 + (row[1] - m.b) ** 2) / 2
     fits = jx.mle(model(density, a=jx.real, b=jx.real)(a=0.0, b=0.0), x, batched=True)
     limits = jx.profile(fits, lambda m: m.a / m.b).conf_int()
@@ -289,4 +289,4 @@ def test_a_ratio_that_is_open_on_one_side_has_an_infinite_limit():
         if b**2 < k:
             fieller = [fieller[1], np.inf] if b > 0 else [-np.inf, fieller[0]]
         assert_allclose(found, fieller, 1e-4)
-    assert 10 < np.isinf(limits).sum() < 40
+    assert 100 < np.isinf(limits).sum() < 400

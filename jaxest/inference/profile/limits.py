@@ -11,6 +11,7 @@ from jaxest.inference.profile.penalty import Penalty, Point, Tracks
 
 _MOST_ROUNDS = 70
 _MOST_FAILURES = 8
+_MOST_RETREATS, _RETREAT = 12, 0.25  # how a step that passed a pole is shortened
 _LEAP_ERROR = 1e-5
 _SMOOTH_ROUNDS = 3  # a profile that takes more is far from quadratic, and may have branches
 
@@ -119,9 +120,21 @@ class Search:
             target, Penalty(centre, spread), _either(root < 1.5 * self.depth, guide, inner)
         )
 
+    def _probe(self, items: np.ndarray, plan: _Plan, retreats: int = 0) -> tuple[_Plan, Point]:
+        """The planned points, or nearer ones where a step would leave the connected stretch."""
+        point, start = self.tracks.probe(items, plan.penalty, plan.near, plan.target), plan.near.x
+        leapt = (point.x - start > (plan.target - start) / 10) & (plan.target > start)
+        leapt = np.flatnonzero(leapt & self.tracks.meets_pole(items, plan.near, point))
+        if not len(leapt) or retreats == _MOST_RETREATS:
+            return plan, point
+        nearer = lambda x: start + _RETREAT * (x - start)
+        penalty = Penalty(nearer(plan.penalty.centre), _RETREAT * plan.penalty.spread)
+        shorter = take(_Plan(nearer(plan.target), penalty, plan.near), leapt)
+        return put((plan, point), leapt, self._probe(items[leapt], shorter, retreats + 1))
+
     def _visit(self, items: np.ndarray, plan: _Plan) -> None:
         """Probe, and record what the new points show."""
-        point = self.tracks.probe(items, plan.penalty, plan.near, plan.target)
+        plan, point = self._probe(items, plan)
         inner, scales = take((self.inner, self.scales), items)
         top, outer = take(self.tracks.top, items), self.outer[items]
         self.rounds[items] += 1

@@ -184,6 +184,20 @@ class Tracks:
             self.best = put(self.best, items[higher], take(point, higher))
         return point
 
+    def meets_pole(self, items: np.ndarray, near: Point, point: Point) -> np.ndarray:
+        """Whether x passes through infinity between two points, as a ratio may.
+
+        Half way, it is then outside the range of its values at the two.
+        """
+        if self.function is None:
+            return np.zeros(len(items), bool)
+        index, weights = take(self.axes, items)
+        value = varied(self.fit, self.origins, _unchanged, None).map(
+            _function_at, items, (near.free + point.free) / 2, self.function
+        )
+        middle = (weights[:, 0] * np.take_along_axis(value, index, 1)).sum(1)
+        return (middle - near.x) * (middle - point.x) > 0
+
     def challenge(
         self, items: np.ndarray, penalty: Penalty, held: Point, starts: np.ndarray
     ) -> tuple[np.ndarray, Point]:
@@ -205,6 +219,10 @@ class Tracks:
         won = scores.max(1) > held.objective + margin(held.objective)
         free = rival.free.reshape(len(items), count, -1)[rows, scores.argmax(1)]
         return won, held._replace(free=free, tangent=np.zeros_like(free))
+
+
+def _function_at(problem: Problem, free: Array, function: Traced) -> Array:
+    return function(problem.params(free), problem.constants)
 
 
 def _unchanged(problem: Problem, own: None, common: None) -> Problem:
