@@ -140,14 +140,16 @@ def _with_boundary(test: HypothesisTest, small: Fit, large: Fit) -> HypothesisTe
     )
     # A term that is redundant throughout does no harm, unlike one that only the null leaves free.
     flat = [(fit.solution.marks == Mark.FLAT).sum(-1) for fit in (small, large)]
-    singular = labelled | (large.solution.reason == Reason.LIMIT)
-    ridged = np.any((flat[0] > flat[1]) | (singular & (flat[1] > 0)))
-    if more or ridged or len(freed) > 1 or (freed and labelled):
+    unknown = more | (flat[0] > flat[1])
+    singular = (labelled | (large.solution.reason == Reason.LIMIT)) & (flat[1] > 0)
+    if np.any(unknown | singular) or len(freed) > 1 or (freed and labelled):
         note = (
             "Under the null hypothesis, parameters lie on a boundary or are not identified, as "
             "when counting components. Chi-square does not hold there: pass bootstrap=999."
         )
-        return dataclasses.replace(test, notes=[note])
+        # Chi-square errs on the safe side on a boundary, but not where a parameter is lost.
+        p_value = np.where(unknown, np.nan, test.p_value)[()]
+        return dataclasses.replace(test, p_value=p_value, notes=[note])
     if not freed:
         return test
     positive = test.statistic > 2 * margin(np.asarray(large.loglik))

@@ -11,6 +11,7 @@ from jaxest.core.layout import Layout
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Solution
+from jaxest.inference.quantity import information_factor
 from jaxest.optimize.control import choose
 
 
@@ -24,7 +25,10 @@ def aligned(fit: Fit, like: Any) -> Fit:
     """The same fit, with its labels in the order of the flat values `like`."""
     if not fit.problems.groups[0].form.has_labels:
         return fit
-    return dataclasses.replace(fit, solution=fit.map(_align, like, fit.dense))
+    solution, sandwich = fit.map(_align, like, fit.dense), fit.sandwich
+    if sandwich is not None:
+        sandwich = sandwich._replace(factor=fit.map(information_factor, None, solution))
+    return dataclasses.replace(fit, solution=solution, sandwich=sandwich)
 
 
 def _align(problem: Problem, solution: Solution, like: Array) -> Solution:

@@ -66,8 +66,10 @@ def _as_batch(fit: Fit) -> Fit:
     """A failed member of a batch gives NaN, where a single fit would raise."""
     if fit.batched:
         return fit
-    solution = jax.tree.map(lambda x: np.asarray(x)[None], fit.solution)
-    return dataclasses.replace(fit, solution=solution, attempts=None, history=None)
+    solution, sandwich = jax.tree.map(lambda x: np.asarray(x)[None], (fit.solution, fit.sandwich))
+    return dataclasses.replace(
+        fit, solution=solution, sandwich=sandwich, attempts=None, history=None
+    )
 
 
 def _from_fit(fit: Fit, request: Request) -> Outcome:

@@ -191,7 +191,7 @@ def test_counting_components_needs_a_bootstrap_null_and_refits_keep_their_labels
     y = rng.poisson(np.where(rng.random(120) < 0.4, 2, 9))
     one, two = jx.mle(jx.Poisson(), y), jx.mle(jx.Mixture(jx.Poisson(), k=2), y, restarts=2)
     with pytest.warns(jx.EstimationWarning, match="bootstrap=999"):
-        jx.lr_test(one, two)
+        assert np.isnan(jx.lr_test(one, two).p_value)
     test = jx.lr_test(one, two, bootstrap=39)
     assert test.p_value == 1 / 40
     assert np.median(test.null_statistics) < stats.chi2.median(2)
@@ -266,3 +266,18 @@ def test_bca_counts_half_of_the_replicates_that_tie_with_the_estimate(family, x)
     assert_allclose(result.conf_int(method="bca")[name], theirs.confidence_interval, 2e-3)
     rounded = result.derive(lambda m: jnp.round(getattr(m, name) * len(x)) / len(x))
     assert_allclose(rounded.conf_int(method="bca"), theirs.confidence_interval, 2e-3)
+
+
+def test_refits_that_run_off_count_in_the_intervals():
+    data = {
+        "x": np.repeat([0.0, 1.0], 20),
+        "y": 1.0 * (np.arange(40) % 20 < np.repeat([10, 2], 20)),
+    }
+    fit = jx.mle(jx.Regression(jx.Bernoulli(), p="x"), data)
+    with pytest.warns(jx.EstimationWarning, match="NO_FINITE_MAXIMUM"):
+        result = jx.bootstrap(fit, 0, 200, fn="p[x]")
+    assert abs(result.failed - 200 * 0.95**40) < 15  # no success is drawn where x is 1
+    assert np.isnan(result.estimates).sum() == result.failed
+    assert np.isfinite(result.se)
+    assert result.conf_int()[0] == -np.inf
+    assert result.derive(lambda m: jnp.exp(m.coef["p"][1])).conf_int()[0] == 0

@@ -12,7 +12,7 @@ from jaxest.core.errors import DataError, check_count
 from jaxest.core.keys import key_data
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
-from jaxest.estimate.solution import Status
+from jaxest.estimate.solution import Mark, Reason, Status
 from jaxest.inference.bootstrap.parametric import redrawn
 from jaxest.inference.bootstrap.result import Bootstrap, Plan, Units
 from jaxest.inference.guards import caution, require_estimate, require_rows
@@ -95,7 +95,7 @@ def bootstrap(
             for batch in batches
         ]
         refits = Fit(single.problems, jax.tree.map(lambda *x: np.concatenate(x), *parts))
-        values[number] = np.where(refits.converged[:, None], refits.flat_params, np.nan)
+        values[number] = _limits_of(refits)
         status[number] = refits.status
     scheme = "rows" if clusters is None else "clusters"
     plan = Plan("draws from the fitted model" if parametric else f"resampled {scheme}", units)
@@ -104,6 +104,15 @@ def bootstrap(
     if text := result.trouble():
         caution(text)
     return result
+
+
+def _limits_of(refits: Fit) -> np.ndarray:
+    """Each refit's estimates, which are infinite if they ran off; NaN if it has none."""
+    marks, ran_off = refits.solution.marks, refits.solution.reason == Reason.RUNS_OFF
+    ends = np.select(
+        [marks == Mark.RISES, marks == Mark.FALLS], refits.layout.bounds[::-1], refits.flat_params
+    )
+    return np.where((refits.converged | ran_off)[:, None], ends, np.nan)
 
 
 def _units(fit: Fit, singles: list[Fit], clusters: Any, sampling_weights: bool) -> list[Units]:

@@ -46,7 +46,7 @@ class Bootstrap(Result):
     """Results are dicts by parameter, or have the shape of the function that was asked for.
 
     `status` is the verdict on each refit. Those that did not converge are NaN in `estimates`, and
-    are left out of everything else.
+    are left out of the bias and the error. One that ran off to infinity counts in the intervals.
     """
 
     fit: Fit
@@ -83,7 +83,11 @@ class Bootstrap(Result):
     @property
     def failed(self) -> Any:
         """How many refits did not converge."""
-        return (~among(self.status, Status.MAXIMUM, Status.BOUNDARY)).sum(-1)
+        return (~self._converged).sum(-1)
+
+    @property
+    def _converged(self) -> np.ndarray:
+        return among(self.status, Status.MAXIMUM, Status.BOUNDARY)
 
     @property
     def value(self) -> Any:
@@ -93,11 +97,11 @@ class Bootstrap(Result):
     @property
     def estimates(self) -> Any:
         """The estimate from each replicate, along a first axis (the second, in a batch)."""
-        return self.shape.restore(self.draws)
+        return self.shape.restore(np.where(self._converged[..., None], self.draws, np.nan))
 
     @functools.cached_property
     def _moments(self) -> tuple[np.ndarray, np.ndarray]:
-        known = ~np.isnan(self.draws)
+        known = ~np.isnan(self.draws) & self._converged[..., None]
         with np.errstate(all="ignore"):
             mean = self.draws.sum(-2, where=known) / known.sum(-2)
             squares = ((self.draws - mean[..., None, :]) ** 2).sum(-2, where=known)
@@ -176,8 +180,9 @@ class Bootstrap(Result):
             return ""
         return (
             f"{sum(counts[kinds]):,} of {status.size:,} refits failed "
-            f"({listing([f'{counts[s]:,} {s.name}' for s in kinds])}). They are left out, and are "
-            "often the most extreme, so the errors and intervals may be too narrow."
+            f"({listing([f'{counts[s]:,} {s.name}' for s in kinds])}). They are often the most "
+            "extreme, and are left out of the errors. The intervals count those that ran off to "
+            "infinity."
         )
 
     def __repr__(self) -> str:
