@@ -122,10 +122,10 @@ def poisson_regression(rng, count):
 
 @case(quick=600, long=4000)
 def clustered_regression(rng, count):
-    for groups, adjust in [(100, False), (8, "CR2"), (8, "CR3")]:
-        codes = np.arange(400) % groups
-        x = rng.normal(size=(count, groups))[:, codes] + rng.normal(size=(count, 400))
-        y = x + rng.normal(size=(count, groups))[:, codes] / 2 + rng.normal(size=(count, 400))
+    for groups, adjust in [(300, False), (8, "CR2"), (8, "CR3")]:
+        codes = np.arange(600) % groups
+        x = rng.normal(size=(count, groups))[:, codes] + rng.normal(size=(count, 600))
+        y = x + rng.normal(size=(count, groups))[:, codes] / 2 + rng.normal(size=(count, 600))
         fits = jx.robust(fit_line(jx.Normal(), x, y), codes, adjust=adjust)
         name, conservative = f"{groups} clusters, {adjust or 'CR0'}", adjust == "CR3"
         yield name, misses(fits.conf_int()["loc"][:, 1], 1), SIZE, conservative
@@ -150,6 +150,9 @@ def small_sample_prediction(rng, count):
     fits = jx.mle(jx.Weibull(), rng.weibull(1.5, (count, 8)), batched=True)
     limits = jx.predict(fits, np.ones(1)).prediction_interval(draws=1000)[:, 0]
     yield "Weibull, 8 rows", misses(limits, rng.weibull(1.5, count))
+    fits = jx.mle(jx.Uniform(), rng.random((count, 12)), batched=True)
+    limits = jx.predict(fits, np.ones(1)).prediction_interval(draws=1000)[:, 0]
+    yield "uniform, 12 rows", misses(limits, rng.random(count))
 
 
 @case(quick=80, long=1000)

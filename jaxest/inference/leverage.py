@@ -109,9 +109,9 @@ def _without_noise(information: Array, scores: Array) -> Array:
     return jnp.where(cross & (noise | noise[:, None]), 0, information)
 
 
-def corrected(scores: Any, information: Any, counts: Any, power: float) -> tuple[Any, Leverage]:
+def corrected(parts: tuple[Any, Any, Any], power: float) -> tuple[Any, Leverage]:
     """The scores' covariance, with each score divided by this `power` of one less its leverage."""
-    xp = namespace()
+    xp, (scores, information, counts) = namespace(), parts
     shares, axes = xp.linalg.eigh(xp.where(xp.isfinite(information), information, 0))
     shares = xp.maximum(shares, 0)  # an observed information need not be positive
     rest = abs(1 - shares)

@@ -18,10 +18,11 @@ from jaxest.inference.steps import free_root
 
 _AMPLE = 500  # rows for each parameter, beyond which the likelihood is as good as normal
 _CHAINS = (32, 512)  # the fewest and the most; with more rows, the parameters matter less
-_CHAIN_ROWS = 2000  # rows in all chains, for each parameter
+_CHAIN_ROWS = 1000  # rows in all chains, for each parameter
 _WARM_UP, _KEPT, _LEAPS = 16, 8, 4
 _STEP = (0.15, 0.9)  # in standard errors
 _FAR, _PLATEAU = 50, 20  # a likelihood that falls less, so many errors out, has levelled off
+_SLOPING = 0.5  # how far the fall beside an edge may be from what its slope foretells
 
 
 def standard_draws(
@@ -35,12 +36,12 @@ def standard_draws(
     likelihood = solution._replace(factor=information_factor(problem, solution))
     root = free_root(problem, likelihood, solution.marks == Mark.REGULAR) * jnp.sqrt(unit)
     errors = jnp.linalg.norm(root, axis=1)
-    level = _plateaus(problem, solution, errors, unit)
+    below, above = _plateaus(problem, solution, errors, unit)
 
     def log_density(z: Array) -> tuple[Array, Array]:
         value, gradient = problem.value_and_grad(solution.free + root @ z)
         # A plateau has infinite mass, so that side gets the normal approximation's tail.
-        held = jnp.where(jnp.where(root @ z < 0, *level), 1 / errors, 0)
+        held = jnp.where(jnp.where(root @ z < 0, below, above), 1 / errors, 0)
         away = held * (root @ z)
         return value / unit - away @ away / 2, (gradient / unit - held * away) @ root
 
@@ -48,11 +49,28 @@ def standard_draws(
     return draws[np.arange(count) % len(draws)]
 
 
+def edge_draws(problem: Problem, solution: Solution, unit: Array, key: Any, count: int) -> Array:
+    """`count` moves of the free coordinates away from an edge of the support, as a uniform has.
+
+    The likelihood has a slope there and no peak. It falls off like a power of the distance.
+    """
+    held = ~free_root(problem, solution, solution.marks == Mark.REGULAR).any(1)
+    scales = jnp.where(held, -unit / problem.value_and_grad(solution.free)[1], 0)
+    falls = _falls(problem, solution, jnp.diag(scales)) / unit
+    scales = jnp.where(abs(falls - 1) < _SLOPING, scales, 0)
+    rows = jnp.maximum(solution.nobs / unit, 2)
+    return scales * rows * jnp.expm1(jax.random.exponential(key, (count, len(held))) / (rows - 1))
+
+
+def _falls(problem: Problem, solution: Solution, moves: Array) -> Array:
+    height = lambda move: problem.objective(problem.params(solution.free + move))
+    return solution.objective - lax.map(height, moves)
+
+
 def _plateaus(problem: Problem, solution: Solution, errors: Array, unit: Array) -> Array:
     """Whether the likelihood levels off below and above each coordinate: (2, free)."""
     moves = _FAR * jnp.concatenate([-jnp.diag(errors), jnp.diag(errors)])
-    heights = lax.map(lambda move: problem.objective(problem.params(solution.free + move)), moves)
-    return ((solution.objective - heights) / unit < _PLATEAU).reshape(2, -1) & (errors > 0)
+    return (_falls(problem, solution, moves) / unit < _PLATEAU).reshape(2, -1) & (errors > 0)
 
 
 def _hamiltonian(log_density: Any, key: Any, chains: int, size: int) -> Array:

@@ -26,7 +26,7 @@ from jaxest.estimate.solution import Mark, Solution, among
 from jaxest.inference.derived import Derived, at_95, derive_quantity
 from jaxest.inference.guards import caution, require_estimate
 from jaxest.inference.new_rows import encoded_rows, own_row, own_rows
-from jaxest.inference.parameter_draws import standard_draws
+from jaxest.inference.parameter_draws import edge_draws, standard_draws
 from jaxest.inference.quantity import arguments, quantity_of
 from jaxest.inference.refits import first_model
 from jaxest.inference.steps import free_root
@@ -203,7 +203,8 @@ class Prediction(Result):
                 f"Parameters that are not identified cannot be drawn. {self.fit.message}"
             )
         ranks = np.ceil(np.array([1 - level, 1 + level]) / 2 * draws).astype(int) - 1
-        shared = self._rows, key_data(key), np.arange(draws), ranks
+        at_edge = (self.fit.solution.marks == Mark.EDGE).any() or None  # None compiles less
+        shared = self._rows, key_data(key), np.arange(draws), ranks, at_edge
         one = self.fit[0] if self.fit.batched else self.fit
         each, first = ((fit.dense, fit.weight_unit()) for fit in (self.fit, one))
         sampler = fingerprint_of(_quantiles, one.problems.groups[0], first, (*shared, None))
@@ -246,9 +247,11 @@ def _ends(problem: Problem, each: tuple[Solution, Array], shared: tuple[Traced, 
 
 
 def _quantiles(problem: Problem, each: tuple[Solution, Array], shared: tuple[Any, ...]) -> Any:
-    (solution, unit), (rows, key, numbers, ranks, _) = each, shared
+    (solution, unit), (rows, key, numbers, ranks, at_edge, _) = each, shared
     root = free_root(problem, solution, solution.marks == Mark.REGULAR)
     moves = standard_draws(problem, solution, unit, key_for(key, 0, 0), len(numbers)) @ root.T
+    if at_edge is not None:
+        moves += edge_draws(problem, solution, unit, key_for(key, 1, 0), len(numbers))
 
     def quantiles(row: Any) -> Any:
         def one(number: Array) -> Any:

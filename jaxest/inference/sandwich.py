@@ -114,7 +114,7 @@ def _sandwich(fit: Fit, codes: Any, squared: Any, adjust: bool | str) -> Sandwic
                     "or rows, which is too much memory. With so many, use adjust=True."
                 )
             parts = fit.map(unit_parts(room), squared, each)
-            spread, leverage = corrected(*parts, _POWERS[adjust.upper()])
+            spread, leverage = corrected(parts, _POWERS[adjust.upper()])
             sizes, axes = _decomposed(spread, units)
         elif adjust:
             sizes = sizes * (units / (units - 1))[..., None]

@@ -324,3 +324,11 @@ def test_a_prediction_interval_from_five_waiting_times_is_exact():
     prediction = jx.predict(jx.mle(jx.Exponential(), x), x[:1])
     limits = prediction.prediction_interval(level=0.8, draws=100_000)
     assert_allclose(limits[0], x.mean() * np.array(stats.f.interval(0.8, 2, 10)), 0.04)
+
+
+def test_a_prediction_interval_reaches_past_the_estimated_edges_of_the_support():
+    x = np.random.default_rng(0).random(10)
+    limits = jx.predict(quietly(jx.mle, jx.Uniform(), x), x[:1]).prediction_interval(draws=50_000)
+    # A new value exceeds the largest by c ranges with probability (1 + c) ** (1 - n) / (n + 1).
+    reach = np.ptp(x) * ((0.025 * 11) ** (-1 / 9) - 1)
+    assert_allclose(limits[0], [x.min() - reach, x.max() + reach], atol=0.03)
