@@ -49,8 +49,8 @@ def require_same_observations(first: Iterable[Problem], second: Iterable[Problem
         if reason:
             raise DataError(
                 f"The fits are to different data{f' in dataset {member}' * (len(pairs) > 1)}: "
-                f"{reason}. Likelihoods can be compared only on the same observations, in the "
-                "same order and units."
+                f"{reason}. Likelihoods can be compared only on the same data, in the same order "
+                "and units."
             )
 
 
