@@ -42,6 +42,7 @@ PLACES = {
     "estimate.fit": "Source",
     "estimate.optima": "Optima",
     "estimate.restarts": "Restarts",
+    "estimate.sandwich": "Leverage Sandwich",
     "estimate.solution": "Solution",
     "inference.audit.findings": "Finding",
     "inference.new_rows": "Encodings",
