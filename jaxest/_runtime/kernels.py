@@ -142,7 +142,7 @@ def call_each(kernel: Kernel, first: Any, each: Any, last: Any) -> Any:
     leaves, structure = jax.tree.flatten(each)
     items, (before, after) = list(zip(*leaves, strict=True)), map(jax.tree.leaves, (first, last))
     with standard():
-        program = compiled(_parcelled(kernel), first, structure.unflatten(items[0]), last)
+        program = compiled(_parcelled(kernel), first, jax.tree.unflatten(structure, items[0]), last)
         parcels = [program(*before, *item, *after) for item in items]
     return _unpacked(jax.tree.map(lambda *x: np.stack(x), *parcels), (len(items),))
 

@@ -11,7 +11,6 @@ import numpy as np
 from jaxest._runtime.batch import Batch, put, take
 from jaxest._runtime.kernels import call_current
 from jaxest._runtime.tracing import is_tracer, namespace, tracing
-from jaxest.core.data.faults import count_missing
 from jaxest.core.errors import listing
 from jaxest.core.hooks import changed
 from jaxest.core.layout import Layout
@@ -20,7 +19,7 @@ from jaxest.core.problem import Problem
 from jaxest.core.tables import Page, Result, tidy
 from jaxest.estimate.checks import Checks, checks_at, refuse_dense
 from jaxest.estimate.criteria import Criteria, flat_directions, weight_unit
-from jaxest.estimate.optima import REFUSED, Optima
+from jaxest.estimate.optima import Optima
 from jaxest.estimate.optimiser import factorise
 from jaxest.estimate.pipeline import Run
 from jaxest.estimate.restarts import Restarts
@@ -36,6 +35,7 @@ from jaxest.estimate.solution import (
     default_tolerance,
     restarted,
 )
+from jaxest.estimate.summary import page
 from jaxest.estimate.verdict.messages import describe
 from jaxest.optimize import thresholds as th
 
@@ -342,16 +342,6 @@ class Fit(Result):
         problems, solution = run.conclude(found)[0], solution if self.batched else take(solution, 0)
         return Fit(problems, solution, method=self.method, source=self.source)
 
-    def offer(self) -> str:
-        """What to say of a higher maximum, for a single fit that is `improvable`."""
-        assert self.optima is not None
-        ends = Restarts(self.optima, self.solution.objective, self.layout)
-        other = ends.describe(self.optima.above(self.solution))
-        return (
-            f"Your start did not lead to the best maximum found, which is {other}. "
-            "Use fit.better for that one, or restarts=1 to keep this one without looking."
-        )
-
     def conf_int(self, *, level: float = 0.95) -> dict[str, Any]:
         """Wald intervals by name, formed on the scale on which each element is unbounded.
 
@@ -429,59 +419,7 @@ class Fit(Result):
         return table
 
     def _page(self) -> Page:
-        title = f"{self.layout.title} by {self.method}"
-        if self.batched:
-            return self._batch_page(title)
-        if self.solution.factor is None:  # a summary must not cost a dense Hessian
-            table = tidy(self.layout.names, estimate=self.flat_params)
-            errors = "Standard errors are formed on first use of .se."
-        else:
-            table = dict(self._columns())
-            table["se"] = np.where(self.layout.held, "fixed", table["se"].astype(object))
-            table["95% lower"], table["95% upper"] = table.pop("lower"), table.pop("upper")
-            errors = f"Standard errors from {self.errors}."
-        notes = [
-            f"Log-likelihood {self.loglik:.8g}, AIC {self.aic:.8g}, BIC {self.bic:.8g}; "
-            f"{self.nobs:,} observations, {self.iterations} iterations.",
-            errors,
-            *self.withheld_errors(),
-        ]
-        if self.problems.groups[0].form.accepts_missing:
-            notes += count_missing(self.problems.groups[0])
-        notes += self._search_notes()
-        return Page(title, table, [*notes, f"{self.status.name}. {self.message}"])
-
-    def _search_notes(self) -> list[str]:
-        starts = 0 if self.optima is None else self.optima.starts
-        notes = [self.restarts.sentence()] if starts > 1 or self.attempts is not None else []
-        if starts == 1:
-            notes.append(
-                "The objective is concave along every line tried, so this is its only maximum."
-            )
-        if starts == REFUSED:
-            notes.append(
-                "The model raised an error at other starts, so a higher maximum may exist."
-            )
-        return notes + ([self.offer()] if self.improvable else [])
-
-    def _batch_page(self, title: str) -> Page:
-        converged = np.asarray(self.converged)
-        counts = ", ".join(f"{count:,} {name}" for name, count in self.status_counts().items())
-        if not converged.any():
-            return Page(f"{title}, {len(self):,} datasets", {}, [f"{counts}."])
-        estimates = np.ma.masked_invalid(np.asarray(self.flat_params)[converged])
-        se = np.ma.masked_invalid(np.asarray(self.flat_se)[converged])
-        columns = {
-            "mean": estimates.mean(0),
-            "sd": estimates.std(0),
-            "median": np.ma.median(estimates, 0),
-            "median se": np.ma.median(se, 0),
-        }
-        table = tidy(self.layout.names, **{name: x.filled(np.nan) for name, x in columns.items()})
-        notes = [f"{counts}.", "The table describes the finite estimates of the converged fits."]
-        if count := np.sum(self.improvable):
-            notes.append(f"{count:,} have a higher maximum than their start led to: see .better.")
-        return Page(f"{title}, {len(self):,} datasets", table, notes)
+        return page(self)
 
 
 class _Messages(Sequence[str]):

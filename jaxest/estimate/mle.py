@@ -27,6 +27,7 @@ from jaxest.estimate.solution import (
     all_regular,
     default_tolerance,
 )
+from jaxest.estimate.summary import offer
 from jaxest.estimate.verdict.messages import impossible_rows
 
 
@@ -138,7 +139,7 @@ def announce(fit: Fit) -> Fit:
             f"In {improvable.sum():,} of the fits, the first being number {first}, the start led "
             "to a lower maximum than another that was found. See .improvable and .better."
             if fit.batched
-            else fit.offer()
+            else offer(fit)
         )
     if parts:
         warnings.warn(" ".join(parts), EstimationWarning, stacklevel=3)

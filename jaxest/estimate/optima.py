@@ -59,9 +59,9 @@ class Optima(NamedTuple):
             listed = xp.where(spread(empty), blank, listed)
             return xp.where(spread(first), xp.expand_dims(getattr(own, name), axis), listed)
 
-        numbers = [filled(name, np.nan) for name in ("free", "values", "objective", "loglik")]
+        numbers = {name: filled(name, np.nan) for name in ("free", "values", "objective", "loglik")}
         reason = filled("reason", Reason.NO_VALUE)
-        return Optima(*numbers, reason, self.reached + first, self.starts)  # type: ignore[call-arg]
+        return self._replace(**numbers, reason=reason, reached=self.reached + first)
 
     def above(self, own: Solution) -> Any:
         """The place of the best maximum, if that is better than `own`; or else -1."""

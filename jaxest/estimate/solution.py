@@ -136,14 +136,14 @@ def all_regular(solution: Solution) -> bool:
 
 def restarted(old: Solution, free: Any) -> Solution:
     """Starts at `free`, for the problems that `old` solved."""
-    free = free.astype(old.free.dtype)
+    xp, free = namespace(), free.astype(old.free.dtype)
     return old._replace(
         origin=free,
         free=free,
         basis=None,
         factor=None,
-        reason=np.full_like(old.reason, Reason.UNFINISHED),
-        iterations=np.zeros_like(old.iterations),
+        reason=xp.full_like(old.reason, Reason.UNFINISHED),
+        iterations=xp.zeros_like(old.iterations),
     )
 
 

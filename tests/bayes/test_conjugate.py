@@ -75,6 +75,7 @@ def test_normal_inverse_wishart_agrees_with_nuts():
     close(density, stats.invwishart(5, SHEET).logpdf(SHEET + np.eye(2)))
 
 
+@pytest.mark.quick
 def test_beta_binomial():
     a, b, y, n = 2.0, 3.0, 7, 20
     result = jx.posterior(jx.Binomial(n), np.array([y]), {"p": jx.Beta(a, b)})
@@ -189,6 +190,7 @@ def test_users_extend_the_table():
     close([result.mean["p"], result.log_evidence], [1 / 3, special.betaln(4, 8) + np.log(2)])
 
 
+@pytest.mark.quick
 def test_bayes_factor_against_a_sharp_hypothesis():
     y = np.array([15])
     free = jx.posterior(jx.Binomial(20), y, {"p": jx.Beta(1, 1)})
@@ -199,6 +201,7 @@ def test_bayes_factor_against_a_sharp_hypothesis():
         jx.bayes_factor(free, jx.posterior(jx.Binomial(20), COUNTS, {"p": jx.Beta(1, 1)}))
 
 
+@pytest.mark.quick
 def test_empirical_bayes_in_closed_form():
     rng = np.random.default_rng(0)
     sets = [rng.poisson(rate, rng.integers(1, 9)) for rate in rng.gamma(3, 1 / 2, 30)]

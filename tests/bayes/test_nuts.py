@@ -54,6 +54,7 @@ def test_nuts_agrees_with_the_conjugate_regression():
         close(checks[name]["beta"], expected, 1e-6 if name == "rhat" else 0.01)
 
 
+@pytest.mark.quick
 def test_laplace_is_exact_for_a_normal_posterior_and_says_when_it_is_not():
     data, model = regression(), Linear(beta=np.zeros(5), scale=1.0)
     result = jx.posterior(

@@ -66,6 +66,7 @@ def on_line(log_density, *edges):
 
 
 @pytest.mark.parametrize("unit", [1.0, 1e-9, 1e9])
+@pytest.mark.quick
 def test_heavy_tails_from_three_observations(unit):
     x = (THREE + 100) * unit
     result = jx.posterior(Gaussian(), x, reference(-2.0))
@@ -114,6 +115,7 @@ def test_batches_ragged_and_weighted_with_bad_members():
     assert_matches(weighted, "loc", loc.mean(), loc.std(), log_evidence)
 
 
+@pytest.mark.quick
 def test_estimators_by_loss():
     x = np.array([1.2, 0.3, 4.1, 2.2, 1.9, 3.0, 0.8, 2.5, 2.4, 1.1])
     result = jx.posterior(Gaussian(), x, reference())

@@ -189,6 +189,7 @@ def test_a_written_e_step_with_a_derived_m_step():
     assert_same(fit, oracle)
 
 
+@pytest.mark.quick
 def test_genetic_linkage_with_its_information_and_rate():
     case = REFERENCE["genetic_linkage"]
     fit = jx.em(lm.Linkage(), np.array([case["data"]["inline"]["counts"]]))

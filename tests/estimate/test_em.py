@@ -78,6 +78,7 @@ def lifetimes():
 
 
 @pytest.mark.parametrize("accelerate", [True, False])
+@pytest.mark.quick
 def test_no_step_lowers_the_likelihood(accelerate):
     x = beta_sample(3, 5, 1000)
     fit = jx.em(START, x, accelerate=accelerate)
@@ -91,6 +92,7 @@ def test_no_step_lowers_the_likelihood(accelerate):
         assert abs(fit.params[name] - truth) < 3 * fit.se[name]
 
 
+@pytest.mark.quick
 def test_plain_em_is_the_textbook_sequence():
     x, (pi, a, b) = beta_sample(3, 5, 1000), (0.4, 2.5, 3.5)
     for _ in range(3):
@@ -131,6 +133,7 @@ def test_censored_exponential():
 
 
 @pytest.mark.parametrize("start", [0.01, 0.45])
+@pytest.mark.quick
 def test_a_wrong_m_step_is_reported_even_if_it_climbs_at_first(start):
     class Wrong(CensoredExponential):
         def m_step(self, stats):

@@ -20,6 +20,7 @@ X = np.random.default_rng(0).normal(3, 2, 50)
 START = Gaussian(mean=0, variance=1)
 
 
+@pytest.mark.quick
 def test_normal_mean_and_variance():
     fit, n, v = jx.mle(START, X), len(X), X.var()
     np.testing.assert_allclose([fit.params["mean"], fit.params["variance"]], [X.mean(), v], 1e-10)
@@ -32,6 +33,7 @@ def test_normal_mean_and_variance():
     np.testing.assert_allclose(fit.conf_int()["variance"], v * np.exp([-reach, reach]), 1e-6)
 
 
+@pytest.mark.quick
 def test_second_order_conditions():
     n, v = len(X), X.var()
     for checks in (jx.mle(START, X).checks, jx.check(Gaussian(mean=X.mean(), variance=v), X)):
@@ -70,6 +72,7 @@ def test_logistic_regression_of_any_size_matches_statsmodels(n, p):
     np.testing.assert_allclose(fit.loglik, peer.llf, 1e-11)
 
 
+@pytest.mark.quick
 def test_a_fixed_element_is_an_offset():
     data = logistic_data(300, 4)
     fit = jx.mle(Logistic(beta=[0, 0.5, 0, 0]), data, fixed=["beta[1]"])
@@ -90,6 +93,7 @@ def test_an_optax_optimiser_reaches_the_same_fit():
     assert_same_fit(jx.mle(START, X, optimizer=optax.adam(0.1)), jx.mle(START, X))
 
 
+@pytest.mark.quick
 def test_a_prior_gives_the_posterior_mode():
     fit = jx.mle(
         Gaussian(mean=0, variance=4),
@@ -185,6 +189,7 @@ def test_nested_models_constants_and_plain_equinox_modules():
     np.testing.assert_allclose(found, peer.params)
 
 
+@pytest.mark.quick
 def test_a_fit_pickles_and_reads_well():
     fit = jx.mle(Lifetime(shape=1, scale=1), lifetimes(200))
     copy = pickle.loads(pickle.dumps(fit))
@@ -206,6 +211,7 @@ def test_names_stay_text_in_the_notebook_view():
     assert "<script>" not in view
 
 
+@pytest.mark.quick
 def test_a_repeat_fit_compiles_nothing(caplog):
     jx.mle(Lifetime(shape=1, scale=1), lifetimes(200)).summary()
     with jax.log_compiles():

@@ -98,6 +98,7 @@ def test_offsets_do_not_matter(offset, unit):
 
 
 @pytest.mark.parametrize("value", [0, 3.7, 1e9])
+@pytest.mark.quick
 def test_constant_data_are_unbounded(value):
     with pytest.warns(jx.EstimationWarning, match="unbounded.*variance -> 0"):
         fit = jx.mle(Gaussian(mean=1, variance=1), np.full(30, value))
@@ -110,6 +111,7 @@ def test_an_error_near_the_spacing_of_floats_is_no_collapse():
     np.testing.assert_allclose(fit.params["variance"], (x - 1e9).var(), 1e-4)
 
 
+@pytest.mark.quick
 def test_a_standard_deviation_of_zero_is_a_limit():
     class Excess(jx.Model):
         sd: jax.Array = jx.param(jx.positive)
@@ -120,6 +122,7 @@ def test_a_standard_deviation_of_zero_is_a_limit():
     assert quietly(jx.mle, Excess(), [0.5, -0.7]).params["sd"] == 0
 
 
+@pytest.mark.quick
 def test_a_curved_ridge_is_never_a_maximum():
     class Product(jx.Model):
         a: jax.Array
@@ -183,6 +186,7 @@ def test_a_scale_on_the_users_own_log_scale_collapses():
         jx.mle(Unconstrained(), np.zeros(3))
 
 
+@pytest.mark.quick
 def test_a_kink_is_named():
     class Laplace(jx.Model):
         loc: jax.Array = 0.0
@@ -204,6 +208,7 @@ def test_running_out_of_iterations():
     assert np.isnan(fit.se["shape"])
 
 
+@pytest.mark.quick
 def test_nan_values_name_their_rows():
     with pytest.warns(jx.EstimationWarning, match=r"row 1 .*'time' is -2"):
         fit = jx.mle(START, {"time": [1, -2, 3], "event": [1, 1, 0]})

@@ -43,6 +43,7 @@ def failed(report):
     ("fault", "check"),
     [(1, "score has mean zero"), (2, "information equality"), (3, "draws are possible")],
 )
+@pytest.mark.quick
 def test_a_wrong_sampler(fault, check):
     report = jx.audit(Line(slope=2, scale=3, fault=fault), design=DESIGN)
     assert failed(report) == [check]

@@ -39,6 +39,7 @@ def test_resampled_rows_give_the_exact_bootstrap_moments():
 
 
 @pytest.mark.parametrize("method", ["percentile", "bca"])
+@pytest.mark.quick
 def test_intervals_match_scipy(method):
     result = jx.bootstrap(fit_normal(SKEWED), 0, 20_000, fn="mean")
     same = type("Replicates", (), {"bootstrap_distribution": result.estimates})
@@ -134,6 +135,7 @@ def test_bootstrap_requests_that_make_no_sense():
         jx.bootstrap(fit, 0, 10).conf_int(method="student")
 
 
+@pytest.mark.quick
 def test_the_three_tests_match_statsmodels():
     small, large = fit_counts(DATA, fixed=["b1"]), fit_counts(DATA)
     glm = lambda x: sm.GLM(DATA["y"], x, sm.families.Poisson()).fit(tol=1e-13)
@@ -239,6 +241,7 @@ def test_tests_that_make_no_sense():
         jx.score_test(jx.mle(Normal(mean=9.0, variance=1.0), X, fixed=["mean"]))
 
 
+@pytest.mark.quick
 def test_compare_ranks_fits_and_sets_a_failed_one_aside():
     fits = [fit_normal(X, fixed=["mean"]), fit_normal(X)]
     comparison = jx.compare(fits)

@@ -42,6 +42,7 @@ def cluster_cov(data, groups):
     return glm(data, cov_type="cluster", cov_kwds=options).cov_params()
 
 
+@pytest.mark.quick
 def test_the_estimate_of_a_function_is_the_function_of_the_estimate():
     m, v, n = X.mean(), X.var(), len(X)
     derived = jx.derive(fit_normal(X), lambda model: (model.mean**2, jnp.sqrt(model.variance)))
@@ -106,6 +107,7 @@ def test_derive_and_robust_under_jit():
     assert_allclose(jax.jit(se)(fit), se(fit))
 
 
+@pytest.mark.quick
 def test_the_sandwich_matches_statsmodels_and_is_idempotent():
     fit = fit_counts(DATA)
     robust = jx.robust(fit)
@@ -121,6 +123,7 @@ def test_the_sandwich_over_many_blocks_of_rows():
     assert_allclose(jx.robust(fit_counts(data)).cov, glm(data, cov_type="HC0").cov_params(), 1e-5)
 
 
+@pytest.mark.quick
 def test_clusters_by_array_and_by_column():
     fit = fit_counts(pd.DataFrame(DATA | {"site": GROUPS}))
     for clusters in ("site", GROUPS, list(GROUPS), pd.Series(GROUPS, dtype="category")):
@@ -180,6 +183,7 @@ def test_dependent_data_need_terms():
 
 
 @pytest.mark.parametrize("robust", [False, True])
+@pytest.mark.quick
 def test_predictions_have_the_intervals_of_a_generalised_linear_model(robust):
     fit, x = fit_counts(DATA), np.array([-8.0, 0, 1, 3])
     prediction = jx.predict(jx.robust(fit) if robust else fit, {"x": x})
@@ -216,6 +220,7 @@ def test_a_prediction_interval_includes_the_noise_of_a_new_row():
     assert_allclose([low, high], stats.poisson.interval(0.8, np.exp(fit.params["b0"])), atol=1)
 
 
+@pytest.mark.quick
 def test_simulated_rows_follow_the_model_and_repeat():
     model = Normal(mean=3.0, variance=4.0)
     x = jx.simulate(model, jax.random.key(1), n=5000)

@@ -31,6 +31,7 @@ def squared_mean(model):
     return model.mean**2
 
 
+@pytest.mark.quick
 def test_the_profile_of_a_variance_has_its_closed_form():
     profile = jx.profile(fit_normal(X), "variance")
     values = np.array([0.01, 1, X.var(), 5, 1e4])
@@ -235,6 +236,7 @@ def test_a_beta_mixture_that_is_identified_bounds_its_weight():
         assert_allclose(-best.fun, fit.loglik - CUT, 1e-6)
 
 
+@pytest.mark.quick
 def test_a_contour_lies_at_its_level():
     fit = fit_normal(X)
     region = jx.contour(fit, "mean", "variance", level=0.9)

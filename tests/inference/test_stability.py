@@ -40,6 +40,7 @@ def test_a_binomial_with_unknown_trials_is_unstable(last, k, p):
 @pytest.mark.parametrize(
     "x", [X, X[:5], X[:3], X - X.mean(), 1e6 + X, np.array([16, 18, 22, 25, 27])]
 )
+@pytest.mark.quick
 def test_a_normal_sample_is_stable(x):
     assert jx.stability(fit_normal(x)).stable is True
 

@@ -123,6 +123,7 @@ def test_sampling_needs_limits():
     assert_allclose(np.max(jx.simulate(jx.Censored(jx.Exponential(0.5), right=2), 0, 50)), 2)
 
 
+@pytest.mark.quick
 def test_em_takes_the_textbook_step_for_a_normal():
     lower, upper = np.array([-INF, 0.5, 1, 2, 12, 0]), np.array([0, 0.5, 1, INF, 13, 3])
     model, data = jx.Censored(jx.Normal(1.0, 2.0)), jx.interval_censored(lower, upper)
@@ -170,6 +171,7 @@ def test_poisson_without_its_zeros():
         jx.mle(jx.Truncated(jx.Poisson(), lower=1), counts - 1)
 
 
+@pytest.mark.quick
 def test_zero_inflated_poisson():
     counts = jx.simulate(jx.ZeroInflated(jx.Poisson(2.0), 0.3), 0, 1000)
     fit = jx.em(jx.ZeroInflated(jx.Poisson()), counts)

@@ -80,6 +80,7 @@ def every_path(x, transition=TRANSITION, initial=INITIAL):
 
 
 @pytest.mark.parametrize("zeros", [False, True])
+@pytest.mark.quick
 def test_ragged_sequences_with_gaps_against_every_path(zeros):
     chain = (TRANSITION, INITIAL)
     sequences = [np.array(x) for x in ([0.3, -1, np.nan, 2.2, 1], [1.5], [-2, 0.1, 0.4])]

@@ -67,6 +67,7 @@ def test_bad_arguments_name_the_cause(args, options, words):
         jx.Mixture(*args, **options)
 
 
+@pytest.mark.quick
 def test_density_tails_mean_and_draws():
     x = np.linspace(-2, 7, 7)
     parts = stats.norm(TRUTH.loc[:, None], TRUTH.scale[:, None])
@@ -173,6 +174,7 @@ def test_an_empty_component():
     assert "weights[1] = 0" in fit.message
 
 
+@pytest.mark.quick
 def test_choose_k_by_bic_and_by_bootstrap():
     choice = jx.choose_k(jx.Normal(), draw(), 2)
     assert choice.k == 2 and choice.bic[2] == choice.fit.bic < choice.bic[1]

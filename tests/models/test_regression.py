@@ -26,6 +26,7 @@ def linear(formula="y ~ center(x) + group"):
     return jx.Regression(jx.Normal(), formula)
 
 
+@pytest.mark.quick
 def test_formula_names_and_new_data():
     data = frame()
     fit, exact = jx.mle(linear(), data), smf.ols("y ~ x + group", data).fit()

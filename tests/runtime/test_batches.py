@@ -34,6 +34,7 @@ def test_a_batch_equals_its_members_whatever_the_chunks(monkeypatch):
     )
 
 
+@pytest.mark.quick
 def test_ragged_weighted_and_bad_datasets():
     datasets = [member(0), member(1, 13), member(2, 0), member(3) | {"time": np.full(40, np.nan)}]
     weights = [np.arange(len(dataset["time"])) % 3 for dataset in datasets]

@@ -47,6 +47,7 @@ class Shifted(jx.Model):
         return self.mu + jax.random.normal(key)
 
 
+@pytest.mark.quick
 def test_an_edited_helper_is_seen(edit):
     data = {"x": np.abs(X), "y": X**2}
     curve = model(lambda m, r: -((r["y"] - mean_curve(m.b, r["x"])) ** 2), b=jx.real)
@@ -55,6 +56,7 @@ def test_an_edited_helper_is_seen(edit):
     close(jx.mle(curve(), data).params["b"], 1.0)
 
 
+@pytest.mark.quick
 def test_a_changed_global_is_seen(edit):
     mean = model(lambda m, r: -((r[COLUMN] - m.mu) ** 2), mu=jx.real)
     jx.mle(mean(), {"first": X, "second": X + 10})

@@ -98,6 +98,7 @@ def test_a_file_names_no_module_and_holds_no_pickle(again, path):
     assert not any(word in text for word in ("jaxest.", "stored_results", "pandas", "formulaic"))
 
 
+@pytest.mark.quick
 def test_without_the_model_a_fit_is_read_and_verbs_ask_for_it(own):
     fit, whole = jx.load(own), jx.load(own, Lomax())
     for read in (lambda x: x.params, lambda x: x.se, lambda x: x.cov, lambda x: x.conf_int()):
@@ -113,6 +114,7 @@ def test_without_the_model_a_fit_is_read_and_verbs_ask_for_it(own):
             verb(fit)
 
 
+@pytest.mark.quick
 def test_with_the_model_a_fit_goes_on_and_sees_a_later_edit(own, monkeypatch):
     fit = jx.load(own, model=Lomax())
     expected = SAID["own_profile"]["frame"]

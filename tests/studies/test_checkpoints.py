@@ -165,6 +165,7 @@ def stored_design(power=1.0):
     }
 
 
+@pytest.mark.quick
 def test_a_checkpoint_of_version_1_opens_and_resumes(tmp_path, runs):
     assert json.loads((STORED / "study.json").read_text())["version"] == 1
     path = shutil.copytree(STORED, tmp_path / "copy")

@@ -119,6 +119,7 @@ def test_estimators_are_compared_in_pairs(normal):
     assert row(normal.compare("student"), parameter="mean")["coverage"] < 0
 
 
+@pytest.mark.quick
 def test_any_replicate_replays(normal):
     frame = normal.replicates().to_frame().query("replicate == 12345 and estimator == 'mle'")
     data, fit = normal.dataset(12345), normal.replay(12345)
@@ -303,6 +304,7 @@ def test_studies_pickle_and_keep_text_as_text(normal):
     jx.plot(plain).canvas.draw()
 
 
+@pytest.mark.quick
 def test_the_plot_shows_risk_against_the_truth(coins):
     (panel,) = jx.plot(coins, measures="mse").axes
     curve = panel.containers[2].lines[0]
@@ -337,6 +339,7 @@ def test_bad_requests_name_their_cause(options, words):
         jx.study(**{"truth": TRUTH, "n": N, "replicates": 4} | options)
 
 
+@pytest.mark.quick
 def test_calibration_distrusts_a_small_normal_sample():
     fit = jx.mle(Gaussian(), X)
     result = jx.calibrate(fit, jax.random.key(0), replicates=5000)

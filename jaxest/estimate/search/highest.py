@@ -65,7 +65,7 @@ def _explore(run: "Run", search: Multistart, own: Solution) -> tuple[Any, Any, F
     if not parts:
         return starts, None, None
     rows, found = jax.tree.map(lambda *x: np.concatenate(x), *parts)
-    return starts, *take((rows, found), np.argsort(rows))
+    return starts, np.sort(rows), take(found, np.argsort(rows))
 
 
 def _finish(

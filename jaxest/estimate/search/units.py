@@ -49,8 +49,8 @@ def _densities(problem: Problem, each: tuple[Array, Array], step: Array) -> Arra
         )
         return problem.density(problem.params(free + move[:size]), columns)
 
-    rows = jnp.asarray(spread_rows(problem, len(each[0])))
-    return lax.map(lambda x: jax.vmap(lambda move: density(*x, move))(moves), (*each, rows))
+    around = lambda x: jax.vmap(density, (None, None, None, 0))(x[0], x[1], x[2], moves)
+    return lax.map(around, (*each, jnp.asarray(spread_rows(problem, len(each[0])))))
 
 
 @np.errstate(all="ignore")
