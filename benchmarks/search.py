@@ -20,6 +20,10 @@ def bump(x, at, width):
     return jnp.exp(-(((x - at) / width) ** 2) / 2)
 
 
+def step(x, at, width):
+    return jnp.tanh((x - at) / width)
+
+
 # Each curve has real and then positive parameters, their true values, a design and a noise.
 CURVES = {
     "Broken stick": (
@@ -43,7 +47,7 @@ CURVES = {
         [1, 2.87], [0.2, 0.004], (2.7, 3, 150), 0.03,
     ),
     "Two change points": (
-        lambda r, p, x: r[0] + r[1] * jnp.tanh((x - r[2]) / p[0]) + r[3] * jnp.tanh((x - r[4]) / p[0]),
+        lambda r, p, x: r[0] + r[1] * step(x, r[2], p[0]) + r[3] * step(x, r[4], p[0]),
         [0, 1, 30, -0.7, 55], [2], (0, 100, 120), 0.4,
     ),
     "Diffraction pattern": (
@@ -99,12 +103,12 @@ def costs():
     shape = 1000, 1000
     mixed = np.where(random.random(shape) < 0.5, random.beta(1, 5, shape), random.beta(3, 1, shape))
     start = engine.BetaMixture(pi=0.4, a=2.5, b=3.5)
-    lifetime = engine.Lifetime()
+    lifetime, logistic = engine.Lifetime(), engine.Logistic(beta=np.zeros(40))
     cases = {
         "10,000 censored Weibull fits": (jx.mle, lifetime, engine.lifetimes(10_000, 200), True),
-        "The same with 300 datasets of 7,000": (jx.mle, lifetime, engine.lifetimes(300, 7000), True),
+        "300 of them, of 7,000 rows": (jx.mle, lifetime, engine.lifetimes(300, 7000), True),
         "One of ten million rows": (jx.mle, lifetime, engine.lifetimes(10**7), False),
-        "Logistic regression, 500,000 x 40": (jx.mle, engine.Logistic(beta=np.zeros(40)), logit, False),
+        "Logistic regression, 500,000 x 40": (jx.mle, logistic, logit, False),
         "1,000 Beta mixtures by EM": (jx.em, start, mixed, True),
         "Student's t, a million rows": (jx.mle, jx.StudentT(), random.standard_t(4, 10**6), False),
         "2,000 GEV fits of 200 rows": (jx.mle, jx.GEV(), random.gumbel(size=(2000, 200)), True),

@@ -11,12 +11,8 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 import jax
 import pytest
 
-from jaxest._runtime import batch, lanes
+from jaxest._runtime import batch
 from jaxest.estimate import driver
-
-if jax.__version_info__[:2] == (0, 11):
-    # With those flags this version rewrites all of a chunk's results for each item.
-    lanes._MAX_CHUNK = 64
 
 
 def pytest_addoption(parser):

@@ -35,7 +35,10 @@ _ARITHMETIC = {
     "concatenate", "stack", "unstack", "split", "tile", "pad", "convert_element_type",
 }  # fmt: skip
 # Functions with a derivative of their own, where neither it nor the value jumps at a seam.
-_SEAMLESS = {SEAMLESS, "logaddexp", "logaddexp2", "log_ndtr", "relu", "xlogy", "xlog1py"}
+_SEAMLESS = {
+    SEAMLESS, "logaddexp", "logaddexp2", "_logsumexp_impl", "_softmax", "_ndtr", "_log_ndtr",
+    "hypot", "relu", "xlogy", "xlog1py",
+}  # fmt: skip
 _CONTINUOUS = {
     "exp", "exp2", "expm1", "logistic", "tanh", "sinh", "cosh", "asinh", "sin", "cos", "atan",
     "erf", "erfc", "square", "abs", "max", "min", "clamp", "reduce_max", "reduce_min",

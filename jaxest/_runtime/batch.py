@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,8 +13,6 @@ from jax import lax
 from jaxest._runtime.kernels import Kernel, compiling_quickly
 from jaxest._runtime.lanes import progress_bar, run_items
 from jaxest._runtime.tracing import namespace, tracing
-
-T = TypeVar("T")
 
 _PASSES = 16  # in a typical fit
 _QUICK_WORK = 1 << 20  # numbers in all; below this, optimising a kernel takes longer than its runs
@@ -30,7 +28,7 @@ class Places:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Batch(Generic[T]):
+class Batch[T]:
     """Members stacked in groups of equal shape. Each member has a `load`.
 
     `ranks` gives, per group, the dimensions of each leaf of one member. A leaf with more is
@@ -42,7 +40,7 @@ class Batch(Generic[T]):
     places: Places | None = dataclasses.field(default=None, metadata={"static": True})
 
     @staticmethod
-    def of(member: T) -> "Batch[T]":
+    def of(member: T) -> Batch[T]:
         """A batch whose members all equal `member`."""
         return Batch((member,), (tuple(np.ndim(x) for x in jax.tree.leaves(member)),))
 
@@ -61,7 +59,7 @@ class Batch(Generic[T]):
         """A context in which to compile kernels that make so many passes over `count` members."""
         return compiling_quickly(not tracing() and self.is_brief(count, passes))
 
-    def member(self, index: int) -> "Batch[T]":
+    def member(self, index: int) -> Batch[T]:
         """One member, as a batch."""
         group = 0 if self.places is None else int(self.places.group[index])
         position = index if self.places is None else int(self.places.position[index])
@@ -86,7 +84,7 @@ class Batch(Generic[T]):
             np.cumsum([0, *counts])[self.places.group] + self.places.position
         ]
 
-    def transform(self, change: Callable[[T], T]) -> "Batch[T]":
+    def transform(self, change: Callable[[T], T]) -> Batch[T]:
         """Apply to every group a change that keeps its leaves' ranks."""
         return dataclasses.replace(self, groups=tuple(map(change, self.groups)))
 

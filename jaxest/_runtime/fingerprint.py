@@ -50,7 +50,7 @@ class Fingerprint:
     operations: frozenset[str] = frozenset()
     nested: bool = False
 
-    def __add__(self, other: "Fingerprint") -> "Fingerprint":
+    def __add__(self, other: Fingerprint) -> Fingerprint:
         return Fingerprint(
             digest(self.digest, other.digest),
             self.opaque + other.opaque,

@@ -26,8 +26,6 @@ _COMPILER_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "tree_reduction_rewriter",
     "xla_cpu_prefer_vector_width": 512,
 }
-if jax.__version_info__ < (0, 11):  # these versions' newer emitters compile twice as slowly
-    _COMPILER_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 _QUICK_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 0}
 _quickly = contextvars.ContextVar("quickly", default=False)
 

@@ -30,7 +30,7 @@ class Traced:
     code: _Code = dataclasses.field(metadata={"static": True})
 
     @staticmethod
-    def of(fn: Callable[..., Any], *args: Any) -> "Traced":
+    def of(fn: Callable[..., Any], *args: Any) -> Traced:
         """Trace `fn` now, on arguments of these shapes."""
         closed, shapes, fingerprint = trace(fn, *args, numbers=False)
         literals = [a.val for e in closed.jaxpr.eqns for a in e.invars if is_scalar_literal(a)]

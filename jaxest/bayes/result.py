@@ -336,11 +336,11 @@ class Posterior(Quantity):
     def __bool__(self) -> bool:
         return True
 
-    def __getitem__(self, index: int) -> "Posterior":
+    def __getitem__(self, index: int) -> Posterior:
         ledger = Ledger(*(x[[range(len(self))[int(index)]]] for x in self._ledger))
         return Posterior(dataclasses.replace(self.marginals, ledger=ledger), False)
 
-    def __iter__(self) -> Iterator["Posterior"]:
+    def __iter__(self) -> Iterator[Posterior]:
         return (self[index] for index in range(len(self)))
 
     def status_counts(self) -> dict[str, int]:

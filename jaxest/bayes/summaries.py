@@ -85,7 +85,7 @@ class Marginals:
     fn: Callable[[Any], Any] | None = None
     fingerprint: Fingerprint | None = None
 
-    def of(self, fn: Callable[[Any], Any]) -> "Marginals":
+    def of(self, fn: Callable[[Any], Any]) -> Marginals:
         """The posteriors of `fn(model)`, for the function as it stands now."""
         traced = traced_function(self.problems.member(0).groups[0], fn)
         found = dataclasses.replace(self, fn=fn, fingerprint=traced.fingerprint())

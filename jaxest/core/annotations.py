@@ -21,7 +21,7 @@ def resolved(annotation: Any, owner: type) -> Any:
     holder = types.SimpleNamespace(__annotations__={"field": annotation})
     try:
         return typing.get_type_hints(holder, names)["field"]
-    except (NameError, AttributeError, TypeError, SyntaxError):
+    except NameError, AttributeError, TypeError, SyntaxError:
         return annotation
 
 
@@ -40,6 +40,7 @@ def is_setting(annotation: Any) -> bool:
 
 def is_integer_array(annotation: Any) -> bool:
     """Whether it is jaxtyping's or NumPy's way of saying an array of whole numbers or flags."""
+    annotation = getattr(annotation, "__value__", annotation)
     return bool(
         re.search(r"\b(U?Int\d*|Integer|Bool)\[|\[(np|numpy)\.(u?int|bool)", str(annotation))
     )

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 from jax import Array
+lazy import scipy.linalg
 
 from jaxest._runtime.tracing import is_array, namespace
 from jaxest.core.constraints import Constraint, real
@@ -197,7 +197,7 @@ class Layout:
             try:
                 index = tuple(to_slice(t) if ":" in t else int(t) for t in parts[2].split(","))
                 return np.asarray(self.locate(parts[1], role)[index])
-            except (IndexError, TypeError):
+            except IndexError, TypeError:
                 shape = self.slots[parts[1]].shape
                 raise DataError(f"{role}: {name} is out of range for shape {shape}.") from None
         raise DataError(
@@ -310,7 +310,7 @@ class Skeleton:
     leaves: tuple[Any, ...]  # (shape, dtype) of each number; anything else in a 1-tuple
 
     @staticmethod
-    def of(leaves: Sequence[Any], structure: Any, lead: int = 0) -> "Skeleton":
+    def of(leaves: Sequence[Any], structure: Any, lead: int = 0) -> Skeleton:
         """`lead` leading axes of each array are batch axes."""
         describe = lambda x: (x.shape[lead:], x.dtype) if is_array(x) else (x,)
         return Skeleton(structure, tuple(map(describe, leaves)))

@@ -1,8 +1,8 @@
 """The base class of every model, and the markers for its fields."""
 
+import annotationlib
 import dataclasses
 import functools
-import inspect
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -166,7 +166,10 @@ class Model(eqx.Module):
         super().__init_subclass__(**kwargs)
         cls.unimodal = cls.__dict__.get("unimodal", False)
         inherited = getattr(cls, "__dataclass_fields__", {})
-        for name, annotation in inspect.get_annotations(cls).items():
+        # An annotation may name what is defined only later, or only for a type checker.
+        annotations = annotationlib.get_annotations(cls, format=annotationlib.Format.FORWARDREF)
+        cls.__annotations__ = dict(annotations)
+        for name, annotation in annotations.items():
             if "ClassVar" in str(annotation) or "AbstractVar" in str(annotation):
                 continue
             if name in _CLASS_SETTINGS and name in cls.__dict__:

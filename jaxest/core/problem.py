@@ -74,7 +74,7 @@ class Problem(HoldsCode):
     careful: bool = dataclasses.field(default=False, metadata={"static": True})
     shards: int = dataclasses.field(default=1, metadata={"static": True})
 
-    def replace(self, **changes: Any) -> "Problem":
+    def replace(self, **changes: Any) -> Problem:
         return dataclasses.replace(self, **changes)
 
     @property

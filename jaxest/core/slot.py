@@ -44,7 +44,7 @@ class Slot:
             :, self.independent.ravel()[own]
         ]
 
-    def holding(self, held: np.ndarray) -> "Slot":
+    def holding(self, held: np.ndarray) -> Slot:
         """This slot with the `held` elements fixed."""
         if not held.any():
             return self

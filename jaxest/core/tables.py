@@ -50,7 +50,7 @@ class Page(NamedTuple):
         rows = self.cells()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
-            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:], strict=True)])
             for row in rows
         ]
         notes = [textwrap.fill(note, 96, break_on_hyphens=False) for note in self.all_notes()]

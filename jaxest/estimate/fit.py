@@ -148,7 +148,7 @@ class Fit(Result):
         if tracing() or not (blind or problem.form.recipe is None):
             return
         for k in np.flatnonzero(self.solution.reason == Reason.PEAK)[:1]:
-            fit = self[k] if self.batched else self
+            fit = self[int(k)] if self.batched else self
             now = call_current(_objective_at, fit.problems.groups[0], fit.solution.values)
             if not np.isclose(
                 now, fit.solution.objective, default_tolerance(), default_tolerance()
@@ -322,7 +322,7 @@ class Fit(Result):
         return self.optima.above(self.solution) >= 0
 
     @property
-    def better(self) -> "Fit | None":
+    def better(self) -> Fit | None:
         """The fit at that higher maximum, or None. In a batch, the other fits stay as they are."""
         if self.optima is None or not self.improvable.any():
             return None
@@ -331,8 +331,8 @@ class Fit(Result):
         free = np.take_along_axis(self.optima.free, place, -2)[..., 0, :]
         return dataclasses.replace(self.climbed_from(free, self.improvable), optima=self.optima)
 
-    def climbed_from(self, free: Any, chosen: Any) -> "Fit":
-        """The fit with the `chosen` datasets maximised again, from these free coordinates."""
+    def climbed_from(self, free: Any, chosen: Any) -> Fit:
+        """The fit with the `chosen` datasets maximised again, from the coordinates `free`."""
         stacked = (self.solution, free) if self.batched else take((self.solution, free), None)
         (solution, free), datasets = stacked, np.flatnonzero(chosen)
         run = Run(self.problems, datasets, Settings())
@@ -369,7 +369,7 @@ class Fit(Result):
     def __bool__(self) -> bool:
         return True
 
-    def __getitem__(self, index: int) -> "Fit":
+    def __getitem__(self, index: int) -> Fit:
         index = range(len(self))[int(index)]
         parts = self.solution, self.attempts, self.history, self.optima
         solution, attempts, history, optima = take(parts, index)
@@ -381,7 +381,7 @@ class Fit(Result):
             member.__dict__["_message"] = self._messages[index]
         return member
 
-    def __iter__(self) -> Iterator["Fit"]:
+    def __iter__(self) -> Iterator[Fit]:
         return (self[index] for index in range(len(self)))
 
     def __getstate__(self) -> dict[str, Any]:

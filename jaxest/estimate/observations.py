@@ -128,7 +128,7 @@ def _undeclared_difference(one: _Contents, other: _Contents) -> str:
         try:
             contents.problem.checked_fingerprints()
             moments = np.asarray(call_current(_stein, contents.problem))
-        except (ModelError, NotImplementedError):  # the code is gone, or has no such derivative
+        except ModelError, NotImplementedError:  # the code is gone, or has no such derivative
             return ""
         if not (abs(moments[unshared] + 1) < _STEIN_MARGIN).any():
             return ""
@@ -143,7 +143,7 @@ def _stein(problem: Problem) -> Array:
 
     def stretched(amounts: Array) -> Array:
         stretch = lambda x, by: x + by * (x - jnp.nanmin(x)) if x.dtype.kind == "f" else x
-        moved = problem.replace(columns=tuple(map(stretch, problem.columns, amounts)))
+        moved = problem.replace(columns=tuple(map(stretch, problem.columns, amounts, strict=True)))
         return moved.loglik(problem.layout.unravel(problem.values))
 
     count = len(problem.columns)

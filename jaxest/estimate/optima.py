@@ -30,7 +30,7 @@ class Optima(NamedTuple):
     starts: Any
 
     @staticmethod
-    def of(ends: Solution, reached: Any, starts: Any) -> "Optima":
+    def of(ends: Solution, reached: Any, starts: Any) -> Optima:
         """Ends that finishing has brought together count as one."""
         xp = namespace()
         with np.errstate(invalid="ignore"):
@@ -42,12 +42,12 @@ class Optima(NamedTuple):
         return Optima(*fields, reached, starts)
 
     @staticmethod
-    def unsearched(own: Solution, starts: Any) -> "Optima":
+    def unsearched(own: Solution, starts: Any) -> Optima:
         fields = own.free, own.values, own.objective, own.loglik, own.reason, starts
         empty = lambda x: np.broadcast_to(x.dtype.type(), (len(x), PLACES, *x.shape[1:]))
-        return Optima(*map(empty, fields), starts)
+        return Optima._make([*map(empty, fields), starts])
 
-    def with_own(self, own: Solution) -> "Optima":
+    def with_own(self, own: Solution) -> Optima:
         """With the fit's own end where there was no search, and NaN in the empty places."""
         xp = namespace()
         first = (self.reached.sum(-1, keepdims=True) == 0) & (np.arange(PLACES) == 0)

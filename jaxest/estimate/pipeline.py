@@ -64,7 +64,7 @@ class Run:
         self.careful = self.problem.careful
         self.optima: Optima | None = None
 
-    def part(self, rows: np.ndarray) -> "Run":
+    def part(self, rows: np.ndarray) -> Run:
         """The same run on some of its datasets."""
         return dataclasses.replace(self, datasets=self.datasets[rows], unset=None)
 

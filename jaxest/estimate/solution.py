@@ -104,8 +104,8 @@ class Solution(NamedTuple):
     values: Array
     basis: Any
     factor: Any
-    objective: Array
-    loglik: Array
+    objective: Any
+    loglik: Any
     nobs: Array
     reason: Array
     marks: Array

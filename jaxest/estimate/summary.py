@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from jaxest.estimate.fit import Fit
 
 
-def page(fit: "Fit") -> Page:
+def page(fit: Fit) -> Page:
     """The summary of a fit, or of a batch."""
     title = f"{fit.layout.title} by {fit.method}"
     if fit.batched:
@@ -38,7 +38,7 @@ def page(fit: "Fit") -> Page:
     return Page(title, table, [*notes, f"{fit.status.name}. {fit.message}"])
 
 
-def _search_notes(fit: "Fit") -> list[str]:
+def _search_notes(fit: Fit) -> list[str]:
     starts = 0 if fit.optima is None else fit.optima.starts
     notes = [fit.restarts.sentence()] if starts > 1 or fit.attempts is not None else []
     if starts == 1:
@@ -48,7 +48,7 @@ def _search_notes(fit: "Fit") -> list[str]:
     return notes + ([offer(fit)] if fit.improvable else [])
 
 
-def _batch_page(fit: "Fit", title: str) -> Page:
+def _batch_page(fit: Fit, title: str) -> Page:
     converged = np.asarray(fit.converged)
     counts = ", ".join(f"{count:,} {name}" for name, count in fit.status_counts().items())
     if not converged.any():
@@ -68,7 +68,7 @@ def _batch_page(fit: "Fit", title: str) -> Page:
     return Page(f"{title}, {len(fit):,} datasets", table, notes)
 
 
-def offer(fit: "Fit") -> str:
+def offer(fit: Fit) -> str:
     """What to say of a higher maximum, for a single fit that is `improvable`."""
     assert fit.optima is not None
     ends = Restarts(fit.optima, fit.solution.objective, fit.layout)

@@ -1,7 +1,6 @@
 """What a model's `start` needs to fit a part of itself. All of it can be traced."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +13,12 @@ from jaxest.optimize.derivatives import Mode, expand
 from jaxest.optimize.newton.state import Options, Outcome
 from jaxest.optimize.newton.step import maximise
 
-M = TypeVar("M", bound=Model)
-
 _STEPS = 100
 _TOLERANCE = 1e-2  # in standard errors
 _FORWARD_SIZE = 3  # up to this many parameters, forward mode is the quicker
 
 
-def unconstrained(model: M) -> tuple[Array, Callable[[Array], M]]:
+def unconstrained[M: Model](model: M) -> tuple[Array, Callable[[Array], M]]:
     """The free coordinates of `model` as a vector, and the function from those to a model."""
     layout = Layout(model)
     values = layout.ravel(params_of(model))
@@ -39,7 +36,7 @@ def gradient(fn: Callable[[Array], Array], point: Array) -> Array:
     return (jax.grad if _mode(fn, point) == "reverse" else jax.jacfwd)(fn)(point)
 
 
-def rough_maximum(objective: Callable[[M], Array], model: M) -> tuple[M, Array]:
+def rough_maximum[M: Model](objective: Callable[[M], Array], model: M) -> tuple[M, Array]:
     """Climb the scalar `objective` from `model`: the model reached, and whether it is at a peak."""
     free, at = unconstrained(model)
     fn = lambda free: objective(at(free))

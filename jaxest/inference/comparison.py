@@ -18,7 +18,7 @@ from jaxest.inference.guards import caution, has_estimate, require_fit
 _TIE = 1e-4  # a model with a redundant term ties with the one without it, which is preferred
 
 
-def compare(fits: Any, *more: Fit) -> "Comparison":
+def compare(fits: Any, *more: Fit) -> Comparison:
     """AIC and BIC of several fits to the same data.
 
     Args:

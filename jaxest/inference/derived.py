@@ -20,7 +20,7 @@ from jaxest.inference.guards import caution, require_estimate
 from jaxest.inference.quantity import Linear, Quantity, Shape, linearise, quantity_of
 
 
-def derive(fit: Fit, fn: Targets, *, constraint: Constraint | None = None) -> "Derived":
+def derive(fit: Fit, fn: Targets, *, constraint: Constraint | None = None) -> Derived:
     """The maximum likelihood estimate of a function of the model, with its standard error.
 
     Args:
@@ -44,9 +44,7 @@ def derive(fit: Fit, fn: Targets, *, constraint: Constraint | None = None) -> "D
     return derived
 
 
-def derive_quantity(
-    fit: Fit, quantity: Quantity, constraint: Constraint | None = None
-) -> "Derived":
+def derive_quantity(fit: Fit, quantity: Quantity, constraint: Constraint | None = None) -> Derived:
     """`derive`, without its checks and warnings."""
     shape, linear = quantity.shape, linearise(fit, quantity)
     if constraint is not None:

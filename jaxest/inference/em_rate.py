@@ -23,7 +23,7 @@ from jaxest.optimize.linalg import cholesky_pair, norm
 _STILL = 1e-2  # in standard errors; a longer step means that the estimate is no fixed point
 
 
-def em_rate(fit: Fit) -> "EMRate":
+def em_rate(fit: Fit) -> EMRate:
     """The rate of convergence of plain EM at the estimate, and the missing information.
 
     Args:

@@ -74,5 +74,7 @@ def own_row(model: Any, row: Any) -> Any:
     if not isinstance(row, Encodings):
         return row
     equal = lambda x, own: ((x == own) | (x != x) & (own != own)).reshape(len(x), -1).all(1)
-    matches = functools.reduce(jnp.logical_and, map(equal, row.constants, _constants(model)))
+    matches = functools.reduce(
+        jnp.logical_and, map(equal, row.constants, _constants(model), strict=True)
+    )
     return take(jax.tree.map(jnp.asarray, row.rows), jnp.argmax(matches))

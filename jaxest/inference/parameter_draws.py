@@ -17,9 +17,9 @@ from jaxest.inference.quantity import information_factor
 from jaxest.inference.steps import free_root
 
 _AMPLE = 500  # rows for each parameter, beyond which the likelihood is as good as normal
-_CHAINS = (32, 512)  # the fewest and the most; with more rows, the parameters matter less
-_CHAIN_ROWS = 1000  # rows in all chains, for each parameter
-_WARM_UP, _KEPT, _LEAPS = 16, 8, 4
+_CHAINS = (32, 1024)  # the fewest and the most; with more rows, the parameters matter less
+_CHAIN_EFFORT = 200_000  # chains times squared rows, for each parameter
+_WARM_UP, _KEPT, _LEAPS = 16, 8, 8
 _STEP = (0.15, 0.9)  # in standard errors
 _FAR, _PLATEAU = 50, 20  # a likelihood that falls less, so many errors out, has levelled off
 _SLOPING = 0.5  # how far the fall beside an edge may be from what its slope foretells
@@ -32,7 +32,7 @@ def standard_draws(
     size = problem.layout.free_size
     if not size or problem.rows > _AMPLE * (size + 2):
         return jax.random.normal(key, (count, size))
-    chains = int(np.clip(_CHAIN_ROWS * (size + 2) // problem.rows, *_CHAINS))
+    chains = int(np.clip(_CHAIN_EFFORT * (size + 2) // problem.rows**2, *_CHAINS))
     likelihood = solution._replace(factor=information_factor(problem, solution))
     root = free_root(problem, likelihood, solution.marks == Mark.REGULAR) * jnp.sqrt(unit)
     errors = jnp.linalg.norm(root, axis=1)

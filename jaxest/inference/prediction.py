@@ -35,7 +35,7 @@ from jaxest.inference.traced import Request
 _ROWS_AT_ONCE = 64
 
 
-def predict(fit: Fit, data: Data = None, fn: RowFn | None = None) -> "Prediction":
+def predict(fit: Fit, data: Data = None, fn: RowFn | None = None) -> Prediction:
     """The fitted model's mean response at each row of `data`.
 
     Args:

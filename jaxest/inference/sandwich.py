@@ -125,7 +125,7 @@ def _sandwich(fit: Fit, codes: Any, squared: Any, adjust: bool | str) -> Sandwic
 def _most_terms(fit: Fit) -> int:
     places = fit.problems.places
     firsts = [0] if places is None else np.unique(places.group, return_index=True)[1]
-    return max(term_count(fit.problems.member(k).groups[0]) for k in firsts)
+    return max(term_count(fit.problems.member(int(k)).groups[0]) for k in firsts)
 
 
 def _decomposed(spread: Any, units: Any) -> tuple[Any, Any]:

@@ -57,7 +57,7 @@ def missed_slopes(fit: Fit, function: Traced, slopes: Any) -> tuple[Any, Any, An
 
 
 def _along(
-    problem: Problem, free: Array, function: Traced, moves: Array, direction: Array
+    problem: Problem, free: Array, function: Traced, moves: Any, direction: Array
 ) -> tuple[Array, Array]:
     """The function and its derivative in `direction`, after each of the `moves`."""
     at = lambda u: function(problem.params(u), problem.constants)

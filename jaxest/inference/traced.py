@@ -20,7 +20,7 @@ class Request:
     def __getstate__(self) -> dict[str, Any]:
         try:
             pickle.dumps(self._asked)
-        except (pickle.PicklingError, AttributeError, TypeError):
+        except pickle.PicklingError, AttributeError, TypeError:
             return {"_asked": []}
         return self.__dict__
 

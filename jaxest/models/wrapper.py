@@ -1,7 +1,7 @@
 """What the models that wrap one family share: finding the response, and delegating the rest."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -15,7 +15,7 @@ from jaxest.core.model import Model, inner
 from jaxest.extend import as_table, collected, is_array, is_tracer, listing, reserving
 
 # The response's column, or a tuple of them; None for the usual names.
-Response: TypeAlias = Any
+type Response = Any
 
 
 class Wrapper(Model):

@@ -5,7 +5,7 @@ a last axis of problems, which broadcasts, so the code reduces only over leading
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,8 +13,6 @@ import numpy as np
 from jax import lax
 
 from jaxest._runtime.tracing import is_tracer, namespace, tracing
-
-T = TypeVar("T")
 
 
 def per_problem(constant: Any, vector: Any) -> Any:
@@ -41,7 +39,9 @@ def first_of(cases: Sequence[tuple[Any, Any]], otherwise: Any) -> Any:
     return otherwise
 
 
-def while_loop(running: Callable[[T], Any], step: Callable[[T, Any], T], state: T, given: Any) -> T:
+def while_loop[T](
+    running: Callable[[T], Any], step: Callable[[T, Any], T], state: T, given: Any
+) -> T:
     """Repeat `step(state, given)`. On the host, each problem leaves the loop when it ends.
 
     So all that differs between problems must reach `step` through `state` or `given`.
@@ -62,7 +62,7 @@ def while_loop(running: Callable[[T], Any], step: Callable[[T, Any], T], state: 
     return _merged([*ended, (problems, state)]) if ended else state
 
 
-def when(condition: Any, update: Callable[[T, Any], T], state: T, given: Any) -> T:
+def when[T](condition: Any, update: Callable[[T, Any], T], state: T, given: Any) -> T:
     """`update(state, given)` where `condition` holds, and `state` elsewhere.
 
     A vmapped `lax.cond` always runs both branches. A loop of no trips costs nothing.
@@ -84,7 +84,7 @@ def _subset(tree: Any, chosen: np.ndarray) -> Any:
     return jax.tree.map(lambda x: x.take(index, -1) if varies(x) else x, tree)
 
 
-def _merged(parts: list[tuple[np.ndarray, T]]) -> T:
+def _merged[T](parts: list[tuple[np.ndarray, T]]) -> T:
     problems, states = zip(*parts, strict=True)
     order = np.argsort(np.concatenate(problems))
 

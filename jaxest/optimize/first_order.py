@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+lazy import optax
 
 from jaxest.optimize.control import choose
 
@@ -18,7 +19,6 @@ def descend(
     least_gain: float,
 ) -> tuple[Array, Array]:
     """The best point that `optimizer` (L-BFGS if None) meets, and the number of its steps."""
-    import optax  # slow to import, and most fits never need it
 
     @jax.custom_jvp
     def loss(point: Array) -> Array:

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.ndimage import gaussian_filter1d
-from scipy.special import ndtr
+lazy from scipy.ndimage import gaussian_filter1d
+lazy from scipy.special import ndtr
 
 from jaxest._runtime.kernels import call, call_current
 from jaxest.bayes.conjugate.rules import live_terms
@@ -101,7 +101,10 @@ def _plot_posterior(result: Posterior, *, names: Sequence[str] | None = None) ->
             ends = max(low - 0.6 * (high - low), lower), min(high + 0.6 * (high - low), upper)
             line = np.linspace(*ends, _POINTS + 2)[1:-1]
             sliced, loglik = call(_along, problem, quantiles[-2], k, line)
-            prior, height = _prior_of(problem, k, line, sliced), np.interp(line, x, density, 0, 0)
+            prior, height = (
+                _prior_of(problem, int(k), line, sliced),
+                np.interp(line, x, density, 0, 0),
+            )
             if layout.free_size > 1 and prior is not None:
                 loglik = np.where(height * prior > 0, np.log(height / prior), np.nan)
         if prior is not None:

@@ -72,7 +72,7 @@ def _view(result: Any, write: Writer) -> dict[str, Any]:
         return {}
     try:
         summary, columns = result.summary(), result._columns()
-    except (ModelError, DataError):  # its code has changed, and the numbers must still be saved
+    except ModelError, DataError:  # its code has changed, and the numbers must still be saved
         return {}
     table = {str(name): write(_typed(np.asarray(x))) for name, x in columns.items()}
     return {"summary": summary, "table": table}
@@ -125,7 +125,7 @@ def _read(path: Path, code: Code) -> Any:
         members = read_archive(path)
         header = json.loads(members[_HEADER])
         known, version = header["format"] == FORMAT, header["version"]
-    except (zipfile.BadZipFile, KeyError, TypeError, ValueError):
+    except zipfile.BadZipFile, KeyError, TypeError, ValueError:
         known = False
     if not known:
         raise DataError(f"{path} is damaged or cut short, or was not written by jx.save.")
@@ -136,7 +136,7 @@ def _read(path: Path, code: Code) -> Any:
         )
     try:
         result = Reader(json.loads(members[_RECORDS]), members, code)(header["result"])
-    except (ModelError, DataError):
+    except ModelError, DataError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise DataError(f"{path} is damaged: its records cannot be read ({error!r}).") from error

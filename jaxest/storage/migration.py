@@ -98,7 +98,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         try:
             return super().find_class(module, name)
-        except (ImportError, AttributeError):
+        except ImportError, AttributeError:
             known = named() if module.startswith("jaxest.") else self.supplied
             if (found := known.get(_CALLED_IN_0_1.get(f"{module}.{name}", name))) is None:
                 raise

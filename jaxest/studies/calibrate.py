@@ -42,7 +42,7 @@ def calibrate(
     executor: Any = None,
     chunk_size: int | None = None,
     progress: bool | None = None,
-) -> "Calibration":
+) -> Calibration:
     """Whether a fit's intervals hold at its own sample size, if the fitted model is the truth.
 
     Each replicate keeps the fit's covariates, and is fitted as it was: by the same verb, from

@@ -110,7 +110,7 @@ class Checkpoint:
             try:
                 arrays = read_archive(file)
                 chunk, owner = self._chunk(arrays), arrays["id"]
-            except (zipfile.BadZipFile, KeyError, ValueError):
+            except zipfile.BadZipFile, KeyError, ValueError:
                 continue
             if owner == self.manifest["id"]:
                 yield chunk

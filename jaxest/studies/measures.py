@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
     def succeeded(self) -> np.ndarray:
         return among(self.status, Status.MAXIMUM, Status.BOUNDARY)
 
-    def take(self, rows: np.ndarray | slice) -> "Outcome":
+    def take(self, rows: np.ndarray | slice) -> Outcome:
         return Outcome(self.names, self.truth, *(x[rows] for x in self[2:]))
 
 

@@ -67,7 +67,7 @@ def _kept(method: Callable[..., Any]) -> Callable[..., Any]:
     """Keep a method's results with the plan, which drops them when it is pickled."""
 
     @functools.wraps(method)
-    def kept(plan: "Plan", *args: Any) -> Any:
+    def kept(plan: Plan, *args: Any) -> Any:
         return plan.keep((method.__name__, *args), lambda: method(plan, *args))
 
     return kept
@@ -192,7 +192,7 @@ class Plan:
         def make() -> Program | None:
             try:
                 return Program(functools.partial(self._analyse, condition, name), data, shared)
-            except (TypeError, ValueError, IndexError, AttributeError):
+            except TypeError, ValueError, IndexError, AttributeError:
                 return None  # a real fault shows again, more plainly, on a real dataset
 
         return self.keep(("analysis", name, _signature(data, 1), _signature(shared)), make)

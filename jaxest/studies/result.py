@@ -64,7 +64,9 @@ def _readable(table: Mapping[str, np.ndarray], names: Sequence[str]) -> dict[str
     for name in names:
         values, errors = table[name], table.get(f"{name}_mcse")
         if name in _ALWAYS_SHOWN or not np.isnan(values).all():
-            shown[name] = values if errors is None else list(map(with_error, values, errors))
+            shown[name] = (
+                values if errors is None else list(map(with_error, values, errors, strict=True))
+            )
     return shown
 
 
@@ -115,7 +117,7 @@ class Study(Result):
     def _columns(self) -> Mapping[str, Any]:
         return self.table
 
-    def replicates(self) -> "Table":
+    def replicates(self) -> Table:
         """A row for each condition, estimator, replicate and parameter."""
         words, parts = np.array([status.name for status in Status], object), []
         for k, cell in self.cells.items():
@@ -130,7 +132,7 @@ class Study(Result):
         }
         return Table(table, Page("Replicates", table))
 
-    def compare(self, baseline: str | None = None) -> "Table":
+    def compare(self, baseline: str | None = None) -> Table:
         """Each estimator's measures less those of another, paired by replicate.
 
         Args:
@@ -254,7 +256,7 @@ class Study(Result):
         state = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         try:
             pickle.dumps(self.plan)
-        except (pickle.PicklingError, AttributeError, TypeError):  # a lambda; the results suffice
+        except pickle.PicklingError, AttributeError, TypeError:  # a lambda; the results suffice
             state["plan"] = None
         return state
 

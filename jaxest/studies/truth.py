@@ -123,7 +123,7 @@ def starting_model(truth: Model, data: Any, fixed: Any, rule: str) -> tuple[Mode
         propose = lambda data: started(blank, data, jax.random.key(0))
         try:
             proposed = jax.eval_shape(propose, jax.tree.map(as_floats, data))
-        except (TypeError, IndexError):  # as in a fit, whole numbers are floats unless they index
+        except TypeError, IndexError:  # as in a fit, whole numbers are floats unless they index
             proposed = jax.eval_shape(propose, data)
         hidden = [
             n for n in declared if n in proposed and proposed[n].shape == layout.slots[n].shape

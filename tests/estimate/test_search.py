@@ -91,7 +91,7 @@ def test_a_broken_stick():
         a=real, b=real, c=real, knot=real, sd=positive,
     )  # fmt: skip
     fits = quietly(jx.mle, stick(), {"x": x, "y": y}, batched=True)
-    assert (fits.loglik > np.array(list(map(best, x, y))) - 0.05).sum() >= 57
+    assert (fits.loglik > np.array(list(map(best, x, y, strict=True))) - 0.05).sum() >= 57
 
 
 def test_a_run_towards_an_unbounded_likelihood_displaces_no_maximum():

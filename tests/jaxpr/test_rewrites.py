@@ -112,7 +112,7 @@ def sources(x):
 @pytest.mark.parametrize("name", CONSUMERS)
 def test_what_jumps_gets_the_values_of_jax(name):
     x = np.random.default_rng(0).uniform(0.1, 20, 100)
-    fn = lambda x, a, targets: list(map(CONSUMERS[name], sources(x * a), targets))
+    fn = lambda x, a, targets: list(map(CONSUMERS[name], sources(x * a), targets, strict=True))
     args = x, np.ones_like(x), jax.jit(sources)(x)
     found, expected = (jax.jit(jax.vmap(f))(*args) for f in (vectorised(fn), fn))
     np.testing.assert_array_equal(found, expected)
@@ -137,6 +137,8 @@ def test_data_on_the_edge_of_a_domain_stay_there(edge):
         lambda x, a: jax.nn.logsumexp(a * jnp.log(jnp.stack([x, 1 - x]))),
         lambda x, a: jnp.where(jnp.exp(a * jnp.log(x)) + jnp.exp(a) > 0, a, 0),
         lambda x, a: jnp.nan_to_num(a * jnp.log(x)),
+        lambda x, a: jax.nn.softmax(a * jnp.log(jnp.stack([x, 1 - x])))[0],
+        lambda x, a: jax.scipy.special.ndtr(a * jnp.log(x)),
         lambda x, a: jnp.log1p((x / a) ** a) - lax.lgamma(x + 1),
         lambda x, a: jx.special.log_ndtr(jnp.log(x) - a),
         lambda x, a: lax.scan(lambda c, v: (c * a + v, None), 0.0, jnp.log(x * jnp.ones(3)))[0],
@@ -356,7 +358,7 @@ def is_acceptable(found, expected, tree, seen):
         settled[1:] |= np.isnan(found[1:])  # this is how an overflow at hand is reported
     try:
         truth, slack, in_range = judge(tree, seen)
-    except (ArithmeticError, ValueError, TypeError):  # mpmath has no answer
+    except ArithmeticError, ValueError, TypeError:  # mpmath has no answer
         return settled | lost
     ours, theirs = (abs(x - truth).astype(float) for x in (found, expected))
     right = ours <= np.fmax(slack.astype(float), np.where(np.isfinite(theirs), 4 * theirs, 0))

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+lazy from blackjax.adaptation.step_size import dual_averaging_adaptation
+lazy from blackjax.mcmc import nuts as sampler
 
 from jaxest._runtime.batch import Batch, take
 from jaxest.bayes.answer import Answer, Finding, generator, slices
@@ -51,9 +53,6 @@ class _Chain(NamedTuple):
 
 def _advance(task: Task, chain: _Chain, options: tuple[Array, ...]) -> tuple[Array, ...]:
     """One segment of a chain: its points, their heights, its divergences and its next step."""
-    from blackjax.adaptation.step_size import dual_averaging_adaptation
-    from blackjax.mcmc import nuts
-
     problem, (count, thinning, adapting, acceptance) = task.problem, options
     place = lambda white: chain.point + chain.basis @ white
 
@@ -81,7 +80,7 @@ def _advance(task: Task, chain: _Chain, options: tuple[Array, ...]) -> tuple[Arr
     if "forward" in modes:  # a loop has no transpose
         height = jax.custom_jvp(height)
         height.defjvp(height_jvp)
-    kernel, origin = nuts.build_kernel(), jnp.zeros_like(chain.point)
+    kernel, origin = sampler.build_kernel(), jnp.zeros_like(chain.point)
     begin, update, finish = dual_averaging_adaptation(acceptance)
 
     def transition(k: Array, carry: tuple) -> tuple:
@@ -94,7 +93,7 @@ def _advance(task: Task, chain: _Chain, options: tuple[Array, ...]) -> tuple[Arr
         return state, tuning, points, heights, divergent.at[k // thinning].max(info.is_divergent)
 
     blank = jnp.zeros((_SEGMENT, len(origin))), jnp.zeros(_SEGMENT), jnp.zeros(_SEGMENT, bool)
-    carry = (nuts.init(origin, height), begin(chain.step), *blank)
+    carry = (sampler.init(origin, height), begin(chain.step), *blank)
     _, tuning, points, heights, divergent = lax.fori_loop(0, count * thinning, transition, carry)
     step = jnp.where(adapting, finish(tuning), chain.step)
     return jax.vmap(place)(points), heights, divergent, step

@@ -83,7 +83,7 @@ def take_in(
 
     if ragged:
         sizes["data"] = len(data)
-        tables = list(map(take, data, weights))
+        tables = list(map(take, data, weights, strict=True))
     else:
         tables = [take(data, weights)]
         if "data" in mapped:

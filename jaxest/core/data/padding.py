@@ -52,7 +52,7 @@ def padded(table: Table, as_given: bool, rows: int | None = None) -> tuple[Table
     dtypes = [form.leaves[k].dtype for k in form.used]
     if not form.rowwise:
         cast = lambda x, t: _extended(x[None], 0, 1, t)[0]
-        return table._replace(columns=list(map(cast, columns, dtypes))), None
+        return table._replace(columns=list(map(cast, columns, dtypes, strict=True))), None
     length = table.rows
     if length == 0 and rows is None:
         raise DataError("The data have no rows.")

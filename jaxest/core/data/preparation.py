@@ -7,7 +7,7 @@ the whole batch has one set of parameters and one compiled program.
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -27,8 +27,6 @@ from jaxest.core.errors import DataError, listing
 from jaxest.core.layout import params_of, with_params
 from jaxest.core.model import Model, overrides
 
-M = TypeVar("M", bound=Model)
-
 
 def _having(hook: str) -> Callable[[Any], bool]:
     return lambda node: overrides(node, hook)
@@ -39,14 +37,14 @@ def _parts_with(hook: str, model: Model) -> Iterator[Model]:
     return filter(_having(hook), jax.tree.leaves(model, is_leaf=_having(hook)))
 
 
-def reserving(model: M, names: Iterable[Any]) -> M:
+def reserving[M: Model](model: M, names: Iterable[Any]) -> M:
     """`model`, with each part told by `reserve_columns` that `names` have another role."""
     names, takes_all = frozenset(x for x in names if isinstance(x, str)), _having("reserve_columns")
     tell = lambda node: node.reserve_columns(names) if takes_all(node) else node
     return jax.tree.map(tell, model, is_leaf=takes_all) if names else model
 
 
-def pooled(model: M, versions: Sequence[M]) -> M:
+def pooled[M: Model](model: M, versions: Sequence[M]) -> M:
     """The unprepared `model`, with the structure that covers all its prepared `versions`."""
     pools = _having("pool_structure")
     alike = zip(*(_parts_with("pool_structure", version) for version in versions), strict=False)
@@ -131,13 +129,13 @@ def _each(models: list[Model], datasets: list[Any], weights: list[Any]) -> list[
         except DataError as error:  # too few rows to learn from, perhaps
             return error
 
-    found = list(map(attempt, models, datasets, weights))
+    found = list(map(attempt, models, datasets, weights, strict=True))
     if _settled(found):
         return found
     versions, distinct = _versions(found), {id(model): model for model in models}
     shared = {key: pooled(model, versions) for key, model in distinct.items()}
     models = [shared[id(model)] for model in models]
-    found = list(map(attempt, models, datasets, weights))
+    found = list(map(attempt, models, datasets, weights, strict=True))
     if _settled(found):
         return found
     # What is left cannot be pooled, so one model meets every dataset in turn.
@@ -178,7 +176,7 @@ def _agree(a: Any, b: Any) -> bool:
 def _equal(models: list[Model]) -> bool:
     first = jax.tree.leaves(models[0])
     others = (jax.tree.leaves(model) for model in models if model is not models[0])
-    return all(all(map(_agree, first, leaves)) for leaves in others)
+    return all(all(map(_agree, first, leaves, strict=True)) for leaves in others)
 
 
 def _members(model: Model) -> list[Any]:

@@ -52,7 +52,7 @@ class Scales(NamedTuple):
     prior: Any = None  # draws of the coordinates, shaped like `optima`
 
     @staticmethod
-    def of(values: Any, optima: Any, units: Units | None) -> "Scales":
+    def of(values: Any, optima: Any, units: Units | None) -> Scales:
         xp, size, width = namespace(), optima.shape[-1], values.shape[1]
         seen = xp.isfinite(values)
         mean = lambda x: xp.where(seen, x, 0).sum(-1) / xp.maximum(seen.sum(-1), 1)

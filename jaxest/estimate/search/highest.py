@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def highest(
-    run: "Run", search: Multistart, climbed: Solution, *labels: Any
+    run: Run, search: Multistart, climbed: Solution, *labels: Any
 ) -> tuple[Solution, Optima]:
     """Finish a run whose own starts have been `climbed`, with any better ones that are found."""
     count = len(run.datasets)
@@ -40,7 +40,7 @@ def highest(
     return put(solution, items(rows), best), put(Optima.unsearched(own, starts), rows, optima)
 
 
-def _explore(run: "Run", search: Multistart, own: Solution) -> tuple[Any, Any, Finalists | None]:
+def _explore(run: Run, search: Multistart, own: Solution) -> tuple[Any, Any, Finalists | None]:
     """For each dataset, one if it is concave; which ones were searched; and what they showed."""
     datasets, decides = run.datasets, search.unset.any()
     sound = ~among(own.reason, Reason.BAD_DATA, Reason.BAD_START)
@@ -69,7 +69,7 @@ def _explore(run: "Run", search: Multistart, own: Solution) -> tuple[Any, Any, F
 
 
 def _finish(
-    run: "Run", rows: np.ndarray, own: Solution, found: Finalists, labels: tuple
+    run: Run, rows: np.ndarray, own: Solution, found: Finalists, labels: tuple
 ) -> tuple[Solution, Optima]:
     """Finish the own starts beside the finalists. The winner takes the place of the worst."""
     xp, count, restarts = namespace(), len(rows), run.restarts

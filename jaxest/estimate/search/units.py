@@ -71,7 +71,7 @@ def units_of(batch: Batch[Problem], member: np.ndarray) -> Units | None:
         found = batch.map(_densities, member, (free[None], numbers[None]), step)[0]
     behind, middle, ahead = xp.split(found, [found.shape[1] // 2, found.shape[1] // 2 + 1], 1)
     slopes, valid = (ahead - behind) / (2 * step), xp.isfinite(middle)
-    rough = valid & ~(abs(ahead + behind - 2 * middle) / step <= _BENT * (abs(slopes) + 1))
+    rough = valid & ~(abs(ahead + behind - 2 * middle) / step / (abs(slopes) + 1) <= _BENT)
     smooth = (rough.sum(0) <= _ROUGH_COLUMN * valid.sum()) | (np.arange(slopes.shape[1]) < size)
     valid &= ~(rough & smooth).any(1, keepdims=True)
     slopes = xp.where(valid & smooth, slopes, 0)

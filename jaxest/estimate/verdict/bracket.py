@@ -28,7 +28,7 @@ class Bracket(NamedTuple):
     enclosed: Any  # whether the path stayed inside, and each iteration so far came back
 
     @staticmethod
-    def none(point: Any) -> "Bracket":
+    def none(point: Any) -> Bracket:
         zeros = namespace().zeros_like(point)
         return Bracket(point, point, zeros > 0, zeros[np.zeros(2, int)], zeros[0] > 0)
 

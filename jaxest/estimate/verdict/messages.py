@@ -166,7 +166,8 @@ def _unbounded(problem: Problem, solution: Solution) -> str:
     elif moved.max() > 8:
         name = names[layout.owners[1][np.argmax(moved)]]
         own = np.argmax(moved) - np.searchsorted(layout.owners[1], names.index(name))
-        how, index = f"{name} turns singular", np.argwhere(layout.slots[name].independent)[own]
+        how = f"{name} turns singular"
+        index = tuple(np.argwhere(layout.slots[name].independent)[own])
     elif involved.any():
         edge = np.flatnonzero(involved).tolist()
         others = np.flatnonzero(~involved & ~layout.held).tolist()

@@ -40,7 +40,7 @@ class Edges(NamedTuple):
     signs: Any
 
     @staticmethod
-    def none(problem: Problems, point: Any) -> "Edges":
+    def none(problem: Problems, point: Any) -> Edges:
         """Only a careful problem has room for any."""
         room = min(2 * len(point) + 4, _MOST_EDGES) if problem.careful else 0
         zeros = namespace().zeros((room, *point.shape[1:]), point.dtype)

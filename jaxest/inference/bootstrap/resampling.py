@@ -145,7 +145,10 @@ def _picked(
     """Resamples as row numbers. Unless `rows` is given, they have little padding to evaluate."""
     live = np.flatnonzero(host_weights(fit.problems.groups[0]) > 0)
     step = 1 << max(len(live).bit_length() - 4, 2)
-    rows, kind = rows or -(-len(live) // step) * step, np.min_scalar_type(max(live[-1] + 1, 256))
+    rows, kind = (
+        rows or -(-len(live) // step) * step,
+        np.min_scalar_type(max(int(live[-1]) + 1, 256)),
+    )
     for count in _shares(replicates, rows):
         picks = random.integers(len(live), size=(count, rows), dtype=kind)
         picks = picks if live[-1] < len(live) else live.astype(kind)[picks]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+lazy from scipy.special import ndtr, ndtri
 
 from jaxest._types import Targets, Values
 from jaxest.core.errors import ModelError, listing
@@ -60,7 +60,7 @@ class Bootstrap(Result):
     @staticmethod
     def of(
         fit: Fit, plan: Plan, values: np.ndarray, status: np.ndarray, quantity: Quantity
-    ) -> "Bootstrap":
+    ) -> Bootstrap:
         """The refits of `fit` by `plan`, with their `values` and `status`, as a `quantity`."""
         flat = values.reshape(-1, values.shape[-1])
         draws = values_at(fit, quantity, np.arange(len(flat)) // values.shape[-2], flat)
@@ -70,7 +70,7 @@ class Bootstrap(Result):
             fit, plan, values, status, quantity.shape, linear, draws.reshape(*status.shape, -1)
         )
 
-    def derive(self, fn: Targets) -> "Bootstrap":
+    def derive(self, fn: Targets) -> Bootstrap:
         """The same refits, seen through `fn`: a name, a function of the model, or several."""
         return Bootstrap.of(
             self.fit, self.plan, self.values, self.status, quantity_of(self.fit, fn)

@@ -20,7 +20,7 @@ from jaxest.inference.refits import unstacked
 
 def contour(
     fit: Fit, first: Target, second: Target | None = None, *, level: float = 0.95, points: int = 48
-) -> "Contour":
+) -> Contour:
     """The edge of the likelihood-ratio region of two quantities, with the rest profiled out.
 
     Args:

@@ -23,7 +23,7 @@ from jaxest.inference.traced import Request
 
 def profile(
     fit: Fit, name_or_fn: Targets | None = None, *, restarts: int | None = None, key: Seed = None
-) -> "Profile":
+) -> Profile:
     """The likelihood of a quantity, maximised over everything else. Its 95% limits are found now.
 
     Args:

@@ -38,7 +38,7 @@ class Refits(NamedTuple):
     status: np.ndarray
 
 
-def stability(fit: Fit, *, size: float = 0.25) -> "Stability":
+def stability(fit: Fit, *, size: float = 0.25) -> Stability:
     """Refit after the small changes in the data that move each parameter most.
 
     A fit is stable if it is a regular maximum and every refit is one too, with no standard error
@@ -98,7 +98,7 @@ def _is_smooth(problem: Problem, free: np.ndarray) -> bool:
     """Whether the score has a derivative in some of the data."""
     try:
         jax.eval_shape(pulls, problem, (free, free))
-    except (NotImplementedError, ValueError):  # as where a count is the shape of a betainc
+    except NotImplementedError, ValueError:  # as where a count is the shape of a betainc
         return False
     return any(column.dtype.kind == "f" for column in problem.columns)
 

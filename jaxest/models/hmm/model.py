@@ -188,7 +188,7 @@ class HMM(Labelled):
 
         try:
             return jax.eval_shape(density, x).shape == x.shape[1:]
-        except (TypeError, ValueError, IndexError):
+        except TypeError, ValueError, IndexError:
             return False
 
     def _steps(self, data: Data) -> _Steps:

@@ -34,7 +34,7 @@ class Lanes(NamedTuple):
     span: int
 
     @staticmethod
-    def of(shape: tuple[int, ...], states: int) -> "Lanes":
+    def of(shape: tuple[int, ...], states: int) -> Lanes:
         """`shape` is (steps,), or (sequences, steps)."""
         runs, size = math.prod(shape[:-1]), shape[-1]
         cuts = min(size // 256, _MOST_LANES // runs) if states <= _FEW_STATES else 1
@@ -46,7 +46,7 @@ class Lanes(NamedTuple):
         return Lanes(runs, size, cuts, span * blocks, span)
 
     @staticmethod
-    def single(size: int) -> "Lanes":
+    def single(size: int) -> Lanes:
         """One lane with no padding."""
         return Lanes(1, size, 1, size, size)
 

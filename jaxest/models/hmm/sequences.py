@@ -27,7 +27,7 @@ class Sequences(NamedTuple):
             parts: list[Any] = list(range(len(first)))
         else:
             edges = [*np.flatnonzero(first), len(first)]
-            parts = list(map(slice, edges[:-1], edges[1:]))
+            parts = list(map(slice, edges[:-1], edges[1:], strict=True))
         return [take(self.rows, part) for part in parts]
 
 
@@ -48,9 +48,8 @@ def joined(sequences: list[Data]) -> Sequences:
     if 0 in lengths:
         raise DataError(f"Sequence {lengths.index(0)} (counting from 0) is empty.")
     join = xp.stack if len(set(lengths)) == 1 else xp.concatenate
-    first = (np.stack if len(set(lengths)) == 1 else np.concatenate)(
-        [np.arange(n) == 0 for n in lengths]
-    )
+    first = np.concatenate([np.arange(n) == 0 for n in lengths])
+    first = first.reshape(len(lengths), -1) if len(set(lengths)) == 1 else first
     try:
         return Sequences(jax.tree.map(lambda *columns: join(columns), *parts), first)
     except ValueError as error:

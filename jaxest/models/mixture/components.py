@@ -250,7 +250,7 @@ class Stack(Components):
     def _means(self) -> list[Array]:
         try:
             return [self.map(lambda model: model.expected_value())]
-        except (TypeError, KeyError, DataError):  # there is none, or it needs covariates
+        except TypeError, KeyError, DataError:  # there is none, or it needs covariates
             return []
 
     def _distances(self, like: Self) -> Array:

@@ -67,8 +67,10 @@ def started(components: Components, rows: Data, key: Key) -> tuple[Components, A
         return jax.tree.map(lambda a, b: jnp.where(valid.any(), a, b), best, params_of(pooled))
 
     if not stack:
-        found = map(on_cluster, blanks, pooled, members, possible)
-        return components.replace(components=tuple(map(with_params, kinds, found))), shares
+        found = map(on_cluster, blanks, pooled, members, possible, strict=True)
+        return components.replace(
+            components=tuple(map(with_params, kinds, found, strict=True))
+        ), shares
     if stack.alike:
         params = jax.vmap(lambda member: on_cluster(blanks[0], pooled[0], member))(members)
     else:

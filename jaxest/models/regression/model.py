@@ -361,7 +361,7 @@ class Regression(Wrapper):
                 in_logs = jax.nn.logsumexp(shift) - np.log(len(x))
                 level -= in_logs if p.link == LINKS["log"] else jnp.mean(shift)
             if p.labels[:1] == ("Intercept",):
-                one = np.eye(x.shape[1])[0]
+                one: Any = np.eye(x.shape[1])[0]
             else:
                 one = solve_normal_equations(x.T @ x, jnp.sum(x, 0))
             coef[p.name] = jnp.where(jnp.isfinite(level), level, 0)[..., None] * one
@@ -377,7 +377,7 @@ def _has_shortcut(family: Model, hook: str) -> bool:
 
 
 def _with_predictors(model: Model, predictors: Sequence[Predictor]) -> Any:
-    same = all(map(operator.is_, predictors, model.predictors))
+    same = all(map(operator.is_, predictors, model.predictors, strict=True))
     return model if same else model.replace(predictors=tuple(predictors))
 
 

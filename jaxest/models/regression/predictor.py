@@ -52,11 +52,11 @@ class Predictor:
         """Whether the formula has a '.' that has yet to meet data."""
         return self.is_formula and not self.encoding and has_dot(self.formula)
 
-    def reserving(self, names: frozenset[str]) -> "Predictor":
+    def reserving(self, names: frozenset[str]) -> Predictor:
         """The predictor, with these columns left out of a formula's '.'."""
         return dataclasses.replace(self, reserved=self.reserved | names) if self.takes_all else self
 
-    def encode(self, table: Table, learned: Any) -> tuple["Predictor", Any, Any]:
+    def encode(self, table: Table, learned: Any) -> tuple[Predictor, Any, Any]:
         """The predictor, the table with the formula's matrix, and the centres and knots."""
         # A matrix from an earlier call is stale if the columns have changed, so it serves
         # only where they are out of reach, as under a trace.
@@ -66,7 +66,7 @@ class Predictor:
         encoded = dataclasses.replace(self, encoding=found.encoding, reserved=frozenset())
         return encoded, {**table, self.columns: found.matrix}, found.learned
 
-    def shaped(self, table: Table, rows: tuple[int, ...] | None) -> "Predictor":
+    def shaped(self, table: Table, rows: tuple[int, ...] | None) -> Predictor:
         """Learn if a column is a matrix. `rows` is the shape of a column of numbers, if known."""
         columns, change = self.columns, dataclasses.replace
         if isinstance(columns, tuple):

@@ -69,7 +69,7 @@ class Iterate(NamedTuple):
     streak: Any  # how many steps in a row were accepted at the end
 
     @staticmethod
-    def before(start: Any) -> "Iterate":
+    def before(start: Any) -> Iterate:
         """An iteration that has not begun."""
         zeros, eye = namespace().zeros_like(start), identity(start)
         zero, count = zeros[0], zeros[0].astype(int)
