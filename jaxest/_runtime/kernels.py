@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import equinox as eqx
@@ -28,6 +29,7 @@ _COMPILER_OPTIONS: dict[str, Any] = {
 }
 _QUICK_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 0}
 _quickly = contextvars.ContextVar("quickly", default=False)
+_compilers = ThreadPoolExecutor(4)
 
 _PARCEL_SIZE = 256
 _MOST_KERNELS = 128  # each holds some hundred memory maps, and Linux allows a process 65,530
@@ -62,6 +64,16 @@ def checked(kernel: Kernel) -> Kernel:
 
 def compiled(kernel: Kernel, *args: Any) -> Kernel:
     """The kernel, compiled for the leaves of arguments like these. Any thread may run it."""
+    return _compiling(kernel, args).result()
+
+
+def foresee(kernel: Kernel, *args: Any) -> None:
+    """Begin to compile what `call` will need, so that XLA works while Python traces the next."""
+    with standard():
+        _compiling(_parcelled(kernel), args)
+
+
+def _compiling(kernel: Kernel, args: tuple[Any, ...]) -> Future[Kernel]:
     leaves, structure = jax.tree.flatten(args)
     kinds = tuple(map(_kind, leaves))
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
@@ -78,15 +90,20 @@ def _kind(x: Any) -> tuple:
 
 
 @functools.lru_cache(maxsize=_MOST_KERNELS)
-def _compile(kernel: Kernel, structure: Any, kinds: tuple, quickly: bool, _settings: Any) -> Kernel:
+def _compile(
+    kernel: Kernel, structure: Any, kinds: tuple, quickly: bool, _settings: Any
+) -> Future[Kernel]:
     shapes = [
         jax.ShapeDtypeStruct(shape, dtype, sharding=sharding, weak_type=weak)
         for shape, dtype, weak, sharding in kinds
     ]
     flat = functools.wraps(kernel)(lambda *leaves: kernel(*structure.unflatten(leaves)))
     del flat.__wrapped__
-    lowered = jax.jit(flat).lower(*shapes)
     options = _COMPILER_OPTIONS | (_QUICK_OPTIONS if quickly else {})
+    return _compilers.submit(_built, jax.jit(flat).lower(*shapes), options)
+
+
+def _built(lowered: Any, options: dict[str, Any]) -> Kernel:
     while True:
         try:
             return lowered.compile(options)

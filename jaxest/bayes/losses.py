@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import scipy
-lazy from scipy.special import expit
+from scipy.special import expit
 
 from jaxest.bayes.atoms import Atoms
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 from jax import Array
-lazy import scipy.linalg
 
 from jaxest._runtime.tracing import is_array, namespace
 from jaxest.core.constraints import Constraint, real

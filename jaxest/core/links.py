@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-lazy from scipy.special import ndtri, stdtrit
+from scipy.special import ndtri, stdtrit
 
 from jaxest._runtime.tracing import is_tracer, namespace
 from jaxest.core.errors import check_level

@@ -75,6 +75,12 @@ def _suits_host(batch: Batch[Problem], count: int) -> bool:
     )
 
 
+def is_small(batch: Batch[Problem], count: int) -> bool:
+    """Whether the host drives `count` items of one dataset through the kernels of a single fit."""
+    alone = type(batch) is Batch and batch.is_one and count <= _ONE_BY_ONE
+    return alone and _suits_host(batch, count) and batch.is_brief(1)
+
+
 def drive(
     procedure: Procedure,
     batch: Batch[Problem],
@@ -97,10 +103,9 @@ def drive(
         if needed is None:
             return batch.map(procedure, members, each, shared, progress)
         return batch.update(needed, procedure, members, each, shared, progress)
-    plain = type(batch) is Batch
-    alike = plain and batch.is_one and count <= _ONE_BY_ONE and batch.is_brief(1)
+    alike = is_small(batch, count)
     with batch.compiling_for(1 if alike else count), np.errstate(all="ignore"):
-        if plain and count == 1:
+        if type(batch) is Batch and count == 1:
             alone = Hosted(None, batch.member(members[items[0]]))
             found = take(
                 jax.tree.map(np.asarray, procedure(alone, take(each, items[0]), shared)), None

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxest._runtime.kernels import foresee
 from jaxest._runtime.tracing import namespace
 from jaxest.core.problem import Problem, Stride
 from jaxest.estimate.driver import Hosted, Problems
@@ -17,6 +18,16 @@ from jaxest.optimize.derivatives import Local, slopes_along
 
 _POINTS = 64  # the host asks for values at up to so many points at a time, so one kernel serves
 _NOISE_POINTS = 6
+
+
+def foresee_fit(problem: Problem, values: bool) -> None:
+    """Have the kernels of a small fit compile together; with `values`, that of a search too."""
+    size, dtype = problem.layout.free_size, jax.dtypes.canonicalize_dtype(float)
+    point, basis = np.zeros(size, dtype), np.eye(size, dtype=dtype)
+    foresee(_expand, problem, (point, basis, None), None)
+    foresee(_natural, problem, (point, basis), None)
+    if values:
+        foresee(_objectives, problem, np.zeros((_POINTS, size), dtype), np.int64(0))
 
 
 def expansion(problem: Problems, sampled: Any, point: Any, basis: Any) -> Local:

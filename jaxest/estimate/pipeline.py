@@ -10,7 +10,8 @@ from jax import lax
 from jaxest._runtime.batch import Batch, take
 from jaxest._runtime.tracing import namespace, tracing
 from jaxest.core.problem import Problem
-from jaxest.estimate.driver import Procedure, drive
+from jaxest.estimate.driver import Procedure, drive, is_small
+from jaxest.estimate.evaluate import foresee_fit
 from jaxest.estimate.implicit import attach
 from jaxest.estimate.optima import Optima, standing
 from jaxest.estimate.optimiser import is_plain, optimise, optimise_without_hessian, relabel
@@ -116,7 +117,11 @@ class Run:
             if certain or self.problem.layout.free_size > DENSE_LIMIT:
                 return start
         search = self._search()
-        if search and not isinstance(start, Solution) and is_plain(self.problem, self.settings):
+        if self.problem.layout.free_size and is_small(self.batch, self.scale):
+            with self.batch.compiling_for(1):
+                foresee_fit(self._problems().groups[0], search is not None)
+        likely = search and search.unset.any()
+        if likely and not isinstance(start, Solution) and is_plain(self.problem, self.settings):
             start = self.map(
                 begin, start, self.settings
             )  # so that the search shares the next kernel

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from jax import Array
-lazy from scipy.special import chdtrc, fdtrc
+from scipy.special import chdtrc, fdtrc
 
 from jaxest._runtime.batch import take
 from jaxest._types import Data, Numeric, PyTree, Seed

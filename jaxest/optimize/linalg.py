@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-lazy from scipy.linalg import lapack
+from scipy.linalg import lapack
 
 from jaxest._runtime.tracing import namespace
 

@@ -77,8 +77,10 @@ AGREEING, AGREEING_SHARE = 4, 0.75  # starts that must reach the best end for th
 CONTENDING = 10.0  # a maximum further below the fit's own is not worth finishing
 RIVAL = 1.92  # half of chi-square's 95% point: the data do not rule out a maximum this much lower
 SAMPLE_ROWS, SAMPLE_DATASETS = 4096, (16, 256)  # how much of a batch decides for all of it
+LOOKED_AT = 4  # the fewest datasets where all starts are set, and only a warning is at stake
 LINE_STEPS = (0.25, 1.0, 4.0, 32.0)  # to test concavity, in the standard errors of a single row
-OBLIQUE_LINES = 4  # beside one along each parameter
+SAG = 0.25  # of a chord's fall; a plateau or a heavy tail lies much further below it
+HESSIAN_STEPS = (0.5, -1.5, 2.0, -4.0)  # likewise, in every parameter at once
 
 # Spurious maxima
 FEW_ROWS, MINORITY = 7.0, 0.25  # effective rows that chance can line up, and at most this share

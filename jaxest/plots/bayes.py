@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.special import ndtr
 lazy from scipy.ndimage import gaussian_filter1d
-lazy from scipy.special import ndtr
 
 from jaxest._runtime.kernels import call, call_current
 from jaxest.bayes.conjugate.rules import live_terms

@@ -111,7 +111,7 @@ def test_a_run_towards_an_unbounded_likelihood_displaces_no_maximum():
 
 def test_the_units_of_parameters_follow_from_the_model():
     fit = quietly(jx.mle, Peak(), {"x": CLUMPS, "y": CLUMPS}, max_iter=0)
-    units = units_of(fit.problems, np.zeros(1, int))
+    units = units_of(fit.problems)
     powers = [[0, 1], [-1, 1], [0, 1], [1, 0], [1, 0], [0, 1]]
     np.testing.assert_array_equal(units.factor + units.shift, powers)
     assert units.known.all()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy  # its stats load slowly, and on first use
-lazy from scipy import special
+from scipy import special
 
 from jaxest.bayes.conjugate.priors import (
     InverseWishart,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 import numpy as np
-lazy from scipy.special import expit, gammaln
+from scipy.special import expit, gammaln
 
 from jaxest._runtime.batch import Batch, take
 from jaxest.bayes.answer import Answer, Finding, generator, slices

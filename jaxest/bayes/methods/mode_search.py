@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-lazy from scipy.special import ndtri
+from scipy.special import ndtri
 
 from jaxest._runtime.batch import Batch, take
 from jaxest.bayes.answer import Finding, generator

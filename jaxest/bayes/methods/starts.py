@@ -17,8 +17,8 @@ from jaxest.core.model import Model
 from jaxest.core.problem import Problem
 from jaxest.estimate.optimiser import FIRST_ORDER_SIZE
 from jaxest.estimate.search.candidates import Scales, best_draws, data_values
-from jaxest.estimate.search.multistart import ROUNDS
-from jaxest.estimate.search.rule import current_rule
+from jaxest.estimate.search.multistart import BRIEF, ROUNDS, Round
+from jaxest.estimate.search.rule import current_rule, sample_size
 from jaxest.estimate.search.units import Units, units_of
 from jaxest.models.families import Family
 from jaxest.optimize import thresholds as th
@@ -77,36 +77,35 @@ class _Search:
 
     @functools.cached_property
     def units(self) -> Units | None:
-        return units_of(self.problems, self.members[:1])
+        return units_of(self.problems)
 
-    def examine(self, rows: np.ndarray) -> bool:
+    def examine(self, rows: np.ndarray, thorough: bool) -> bool:
         """Search these datasets, and say whether any has several modes."""
         several = False
         for left in np.array_split(rows, -(-len(rows) // _BLOCK)):
             found = take(self.known, left)
-            for number in range(len(ROUNDS)):
-                found = _beside(found, self._round(number, left, found))
-                self.more = put(self.more, left, _highest(found))
+            for number, plan in enumerate(ROUNDS if thorough else BRIEF):
+                found = _beside(found, self._round(number, plan, left, found))
+                self.more = put(self.more, left, _highest(found)) if thorough else self.more
                 left, found = take((left, found), _several(found))
                 if not len(left):
                     break
                 several = True
         return several
 
-    def _round(self, number: int, rows: np.ndarray, found: Modes) -> Modes:
+    def _round(self, number: int, plan: Round, rows: np.ndarray, found: Modes) -> Modes:
         problems, members, box = self.problems, self.members[rows], self.box[rows]
-        problem, plan, prior = problems.groups[0], ROUNDS[number], None
+        problem, prior = problems.groups[0], None
         # A standard prior has one hump, whose mean was a start, and samplers are slow to compile.
         standard = all(isinstance(x.distribution, Family) for x in problem.penalties)  # type: ignore[attr-defined]
         with problems.compiling_for(0):
-            columns = problems.map(data_values, members, rows)
             if number or not standard:
                 prior = problems.map(_prior_draws, members, self.values[rows], self.key)
         ends = unbox(found.point, box[:, None], np)[0]
         boxed = lambda free: link(free, box[:, None, :, 0], box[:, None, :, 1])
         starts = best_draws(
             problem.layout,
-            Scales.of(columns, ends, self.units)._replace(prior=prior),
+            Scales.of(data_values(problems, members), ends, self.units)._replace(prior=prior),
             lambda free: evaluate(problems, members, boxed(free), box).height,
             ends[:, 0], np.ones((plan.starts, ends.shape[-1]), bool), plan.generations,
             np.random.default_rng([*self.key.tolist(), number]),
@@ -133,5 +132,7 @@ def other_modes(
     copies = take(known, np.s_[:, [0] * _KEPT_MODES])
     search = _Search(problems, members, values, box, key, known, copies)
     irregular = _several(known) | (known.outcome != Outcome.PEAK).all(1)
-    rule.apply(search.examine, np.isfinite(known.height).any(1), irregular, problem.rows)
+    rule.apply(
+        search.examine, np.isfinite(known.height).any(1), irregular, sample_size(problem.rows)
+    )
     return _beside(known, search.more)

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from jaxest._runtime.batch import Batch
 from jaxest._runtime.tracing import namespace
 from jaxest.core.data.sampling import spread_rows
 from jaxest.core.form import is_missing
@@ -21,24 +20,33 @@ _FRACTION = 0.7  # a width is mostly a fraction of a spread, and a rate a multip
 _MAGNITUDE = 0.2  # how often a column's scale is its magnitude, and not its spread
 _DRAWS = 16  # for each start, in each generation
 _MUTATED = 2.0  # about how many coordinates a later draw changes
-_OF_DATA, _NEAR = 0.45, 0.15  # how often a draw is a value of the data, or near an earlier end
+_OF_DATA = 0.45  # how often a draw is a value of the data
+_NEAR = (0.4, 0.15)  # and near an earlier end: where its unit is unknown, and where it is known
 _NUDGES = 0.0, 0.3, 1.5  # how far from that end, in logarithms
 _OF_PRIOR = 0.5
 _GUESSED = 0.6  # how often an unknown unit is guessed, and not taken to be one
 _POWERS = np.array([(1, 0)] * 4 + [(-1, 0)] * 3 + [(1, -1)] * 3 + [(2, 0), (1, 1)])  # such guesses
 
 
-def data_values(problem: Problem, *_: Any) -> Array:
-    """Some values of each column that the model reads: (columns, values). NaN where missing."""
+def data_values(batch: Batch[Problem], members: np.ndarray) -> Any:
+    """Some values of each column that is read: (members, columns, values); NaN if missing."""
+    if batch.is_one and batch.groups[0].shards == 1:  # then nothing need be compiled
+        values = _values(batch.groups[0])
+        return namespace().broadcast_to(values, (len(members), *values.shape))
+    with batch.compiling_for(0):
+        return batch.map(_values, members, members)
+
+
+def _values(problem: Problem, *_: Any) -> Any:
+    xp = namespace()
     if problem.form.rowwise:
         rows = spread_rows(problem, _VALUES)
-        parts = [column[rows].reshape(_VALUES, -1).T for column in problem.columns]
+        parts = [xp.asarray(column)[rows].reshape(_VALUES, -1).T for column in problem.columns]
     else:
         spread = lambda x: x.ravel()[np.linspace(0, x.size - 1, _VALUES).astype(int)]
-        parts = [spread(column)[None] for column in problem.columns if column.size]
-    parts = [jnp.where(is_missing(x), jnp.nan, x.astype(float)) for x in parts]
-    table = jnp.concatenate(parts or [jnp.ones((1, _VALUES))])
-    return table[:MOST_COLUMNS]
+        parts = [spread(xp.asarray(column))[None] for column in problem.columns if column.size]
+    parts = [xp.where(is_missing(x), np.nan, x.astype(float)) for x in parts]
+    return xp.concatenate(parts or [np.ones((1, _VALUES))])[:MOST_COLUMNS]
 
 
 class Scales(NamedTuple):
@@ -104,7 +112,9 @@ def _draws(layout: Layout, scales: Scales, shape: tuple[int, ...], random: Any) 
     # Several ends are worth crossing. Starts that copy a lone one would agree with it for nothing.
     nudge = noise * random.choice(_NUDGES if scales.optima.shape[1] > 1 else _NUDGES[-1:], shape)
     return xp.where(
-        chance(_NEAR), xp.where(layout.logarithmic, last + nudge, last * np.exp(nudge)), new
+        chance(xp.where(units.known, *_NEAR[::-1])),
+        xp.where(layout.logarithmic, last + nudge, last * np.exp(nudge)),
+        new,
     )
 
 

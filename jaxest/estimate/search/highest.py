@@ -9,8 +9,10 @@ import numpy as np
 from jaxest._runtime.batch import put, take
 from jaxest._runtime.tracing import namespace, tracing
 from jaxest.estimate.optima import REFUSED, Optima, outranks, standing
-from jaxest.estimate.search.multistart import Finalists, Multistart
+from jaxest.estimate.search.multistart import BRIEF, Finalists, Multistart
+from jaxest.estimate.search.rule import sample_size
 from jaxest.estimate.solution import Reason, Solution, among
+from jaxest.optimize import thresholds as th
 
 if TYPE_CHECKING:
     from jaxest.estimate.pipeline import Run
@@ -50,22 +52,23 @@ def _explore(run: Run, search: Multistart, own: Solution) -> tuple[Any, Any, Fin
         found = found._replace(starts=namespace().where(concave, 1, found.starts))
         return None, np.arange(len(datasets)), found
 
-    starts, parts = np.zeros(len(datasets), int), []
+    starts, searched, found = np.zeros(len(datasets), int), datasets[:0], None
 
-    def examine(rows: np.ndarray) -> bool:
-        """Search these datasets, and say whether that might change any fit or its warning."""
+    def examine(rows: np.ndarray, thorough: bool) -> bool:
+        nonlocal searched, found
         if len(regular := rows[own.reason[rows] == Reason.PEAK]):
             starts[regular] = search.concave(datasets[regular], take(own, regular))
         if not len(rows := rows[starts[rows] == 0]):
             return False
-        parts.append((rows, found := search.finalists(datasets[rows], take(own, rows))))
-        return bool((found.second if decides else found.higher).any())
+        ends = (search if thorough else brief).finalists(datasets[rows], take(own, rows))
+        if thorough:
+            searched, found = rows, ends
+        return bool((ends.second if decides else ends.higher).any())
 
-    run.rule.apply(examine, sound, decides & (own.reason != Reason.PEAK), run.problem.rows)
-    if not parts:
-        return starts, None, None
-    rows, found = jax.tree.map(lambda *x: np.concatenate(x), *parts)
-    return starts, np.sort(rows), take(found, np.argsort(rows))
+    brief = dataclasses.replace(search, rounds=BRIEF)
+    size = sample_size(run.problem.rows, th.SAMPLE_DATASETS[0] if decides else th.LOOKED_AT)
+    run.rule.apply(examine, sound, decides & (own.reason != Reason.PEAK), size)
+    return starts, searched, found
 
 
 def _finish(

@@ -13,23 +13,25 @@ from jaxest.core.data.padding import bucket
 from jaxest.core.data.sampling import row_sample
 from jaxest.core.problem import Problem
 from jaxest.estimate.driver import Problems, drive
-from jaxest.estimate.evaluate import objectives
+from jaxest.estimate.evaluate import expansion, objectives
 from jaxest.estimate.optimiser import optimise
 from jaxest.estimate.search.candidates import Scales, best_draws, data_values
-from jaxest.estimate.search.concavity import is_concave
+from jaxest.estimate.search.concavity import along_axes, off_axes
 from jaxest.estimate.search.units import Units, units_of
 from jaxest.estimate.solution import Reason, Settings, Solution, among
 from jaxest.optimize import thresholds as th
 
 
-class _Round(NamedTuple):
+class Round(NamedTuple):
     starts: int  # new ones, beside the ends of the last round
     generations: int  # of draws for each start
     rows: int  # the size of the sample that stands for a large dataset
     cheap_pass: int  # where the user set every start, a round with longer passes is left out
 
 
-ROUNDS = _Round(8, 8, 512, 1 << 22), _Round(40, 12, 4096, 1 << 19)
+ROUNDS = Round(8, 8, 512, 1 << 22), Round(40, 12, 4096, 1 << 19)
+# A batch's sample need only show a second optimum, and less polished starts are more diverse.
+BRIEF = (ROUNDS[0]._replace(generations=2),)
 _SAMPLED = 4  # a dataset with so many times a round's rows is sampled
 _ROWS_PER_PARAMETER = 32
 _BLOCK = 1 << 10  # datasets times parameters that are searched together, which bounds the memory
@@ -50,6 +52,10 @@ def _heights(problem: Problems, points: Any, _: None) -> Any:
     return objectives(problem, points)
 
 
+def _curvature(problem: Problems, each: tuple[Any, Any], _: None) -> Any:
+    return expansion(problem, None, *each).curvature
+
+
 @dataclasses.dataclass(frozen=True)
 class Multistart:
     """`unset` marks the free coordinates that the user left to the search.
@@ -62,10 +68,12 @@ class Multistart:
     unset: np.ndarray
     key: Any
     scale: int
+    rounds: tuple[Round, ...] = ROUNDS
 
     @functools.cached_property
     def _units(self) -> Units | None:
-        return units_of(self.batch, np.zeros(1, int))
+        """A start that is set shows the parameters' scales already."""
+        return units_of(self.batch) if self.unset.any() else None
 
     def _random(self, use: int) -> np.random.Generator:
         return np.random.default_rng([*self.key.tolist(), use])
@@ -81,7 +89,16 @@ class Multistart:
         """Which of the datasets have a regular maximum that is evidently the only one."""
         batch, members, scale = self._sample(datasets, ROUNDS[0].rows)
         score = lambda points: drive(_heights, batch, members, points, None, scale=scale)
-        return (own.reason == Reason.PEAK) & is_concave(own, score, self._random(0))
+        concave = (own.reason == Reason.PEAK) & along_axes(own, score)
+        if not (self.unset.any() and (tracing() or concave.any())):
+            return concave
+
+        def curvatures(points: Any) -> Any:
+            each = points.reshape(-1, points.shape[2]), own.basis.repeat(points.shape[1], 0)
+            found = drive(_curvature, batch, members.repeat(points.shape[1]), each, None)
+            return found.reshape(*points.shape, -1)
+
+        return concave & off_axes(own, curvatures)
 
     def affordable(self, number: int) -> bool:
         """Whether round `number` is to be run where it is needed."""
@@ -105,13 +122,12 @@ class Multistart:
 
     @np.errstate(all="ignore")
     def _block(self, datasets: np.ndarray, own: Solution, wanted: Any) -> Finalists:
-        xp, rows = namespace(), np.arange(len(datasets))
-        with self.batch.compiling_for(1):
-            values = self.batch.map(data_values, datasets, rows)
+        rows = np.arange(len(datasets))
+        values = data_values(self.batch, datasets)
         ends = take(own._replace(basis=None, factor=None), rows[:, None])
         kept, found = np.ones(1, bool), None
-        for number in filter(self.affordable, range(len(ROUNDS))):
-            varied = self._varied(ROUNDS[number].starts)
+        for number in filter(self.affordable, range(len(self.rounds))):
+            varied = self._varied(self.rounds[number].starts)
             kept = np.append(kept, (varied == self.unset).all(1))
             ends, noise = self._round(number, datasets[rows], ends, values[rows], varied, wanted)
             new, settled = _distinct(ends, kept, noise, self._is_cheap(-1))
@@ -120,7 +136,7 @@ class Multistart:
                 found = jax.tree.map(functools.partial(_where_rows, keep), old, new)
                 continue
             found = new if found is None else put(found, rows, new)
-            rows, ends = take((rows, ends), xp.flatnonzero(~settled))
+            rows, ends = take((rows, ends), np.flatnonzero(~settled))
             if not len(rows):
                 break
         assert found is not None
@@ -141,7 +157,7 @@ class Multistart:
         wanted: Any,
     ) -> tuple[Solution, Any]:
         """The ends of the `last` climbs and of new ones, and how much a sample inflates a gain."""
-        xp, plan, layout = namespace(), ROUNDS[number], self.batch.groups[0].layout
+        xp, plan, layout = namespace(), self.rounds[number], self.batch.groups[0].layout
         rows = max(plan.rows, bucket(_ROWS_PER_PARAMETER * layout.free_size))
         batch, members, scale = self._sample(datasets, rows)
         peak = (last.reason == Reason.PEAK)[..., None]

@@ -13,6 +13,9 @@ from jaxest.core.problem import Problem
 from jaxest.estimate.optimiser import FIRST_ORDER_SIZE
 from jaxest.optimize import thresholds as th
 
+# Searches some datasets, thoroughly or only as a sample, and says if any had a second optimum.
+type Examine = Callable[[np.ndarray, bool], bool]
+
 
 class Decided(Exception):
     """Ends a call that was made only to learn `Rule.everyone`."""
@@ -36,22 +39,17 @@ class Rule:
     everyone: bool | None = None
     trial: bool = False
 
-    def apply(
-        self, examine: Callable[[np.ndarray], bool], sound: np.ndarray, irregular: Any, rows: int
-    ) -> None:
-        """Have each `sound` dataset that needs it examined, once.
-
-        `examine` searches some datasets, of so many `rows`, and says if any had a second optimum.
-        """
-        waiting = sound.copy()
-        if self.everyone is None and len(sample := np.flatnonzero(sound)):
-            size = min(sample_size(rows), len(sample))
-            sample = sample[np.linspace(0, len(sample) - 1, size).astype(int)]
-            self.everyone, waiting[sample] = examine(sample), False
+    def apply(self, examine: Examine, sound: np.ndarray, irregular: Any, size: int) -> None:
+        """Have each `sound` dataset that needs it examined. A sample of `size` decides for all."""
+        rows = np.flatnonzero(sound)
+        if self.everyone is None:
+            sample = rows[np.linspace(0, len(rows) - 1, min(size, len(rows))).astype(int)]
+            few = len(rows) <= size and not self.trial
+            self.everyone = few or (len(sample) > 0 and examine(sample, False))
         if self.trial:
             raise Decided
-        if len(rest := np.flatnonzero(waiting & (bool(self.everyone) | irregular))):
-            examine(rest)
+        if len(rows := np.flatnonzero(sound & (self.everyone | irregular))):
+            examine(rows, True)
 
 
 _shared: contextvars.ContextVar[Rule | None] = contextvars.ContextVar("rule", default=None)
@@ -91,6 +89,6 @@ def searched(problem: Problem, restarts: int, max_iter: int, rule: Rule) -> np.n
     return unset if unset.any() or (rule.offers and not tracing()) else None
 
 
-def sample_size(rows: int) -> int:
+def sample_size(rows: int, least: int = th.SAMPLE_DATASETS[0]) -> int:
     """How many datasets decide for a batch. Short ones are cheap, and more often multimodal."""
-    return int(np.clip(th.SAMPLE_ROWS // rows, *th.SAMPLE_DATASETS))
+    return int(np.clip(th.SAMPLE_ROWS // rows, least, th.SAMPLE_DATASETS[1]))

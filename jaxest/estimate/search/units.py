@@ -14,11 +14,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxest._runtime.batch import Batch
-from jaxest._runtime.tracing import is_double, namespace
+from jaxest._runtime.kernels import call
+from jaxest._runtime.tracing import is_double, namespace, tracing
 from jaxest.core.data.sampling import spread_rows
 from jaxest.core.problem import Problem
 
 MOST_COLUMNS = 128
+_REAL_ROWS = 32  # they supply the columns that are indexes
 _WHOLE = 0.6  # the share of made-up values that are one, which suits counts and indicators too
 _BENT = 0.02  # two slopes that differ by this share straddle a kink or a jump
 _ROUGH_COLUMN = 0.25  # a column with so many of those is discrete
@@ -50,11 +52,11 @@ def _densities(problem: Problem, each: tuple[Array, Array], step: Array) -> Arra
         return problem.density(problem.params(free + move[:size]), columns)
 
     around = lambda x: jax.vmap(density, (None, None, None, 0))(x[0], x[1], x[2], moves)
-    return lax.map(around, (*each, jnp.asarray(spread_rows(problem, len(each[0])))))
+    return lax.map(around, (*each, jnp.arange(len(each[0])) % _REAL_ROWS))
 
 
 @np.errstate(all="ignore")
-def units_of(batch: Batch[Problem], member: np.ndarray) -> Units | None:
+def units_of(batch: Batch[Problem]) -> Units | None:
     """None for a model that takes its data whole, which made-up data may not suit."""
     xp, form, random = namespace(), batch.groups[0].form, np.random.default_rng(0)
     if not form.rowwise:
@@ -67,8 +69,13 @@ def units_of(batch: Batch[Problem], member: np.ndarray) -> Units | None:
         random.random((count, width)) < _WHOLE, 1, random.uniform(0.2, 0.9, (count, width))
     )
     step, noise = (1e-5, 1e-6) if is_double() else (3e-3, 3e-3)
+    # With a fixed few of the real rows, one kernel serves every length and every batch.
+    first = batch.member(0).groups[0]
+    rows = spread_rows(first, _REAL_ROWS)
+    columns = tuple((jnp.asarray(x) if tracing() else x)[rows] for x in first.columns)
+    problem = first.replace(columns=columns, weights=None, length=None, penalties=(), shards=1)
     with batch.compiling_for(0):
-        found = batch.map(_densities, member, (free[None], numbers[None]), step)[0]
+        found = call(_densities, problem, (free, numbers), step)
     behind, middle, ahead = xp.split(found, [found.shape[1] // 2, found.shape[1] // 2 + 1], 1)
     slopes, valid = (ahead - behind) / (2 * step), xp.isfinite(middle)
     rough = valid & ~(abs(ahead + behind - 2 * middle) / step / (abs(slopes) + 1) <= _BENT)

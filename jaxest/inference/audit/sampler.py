@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-lazy from scipy.special import ndtri
+from scipy.special import ndtri
 
 from jaxest._runtime.batch import take
 from jaxest._runtime.kernels import call_current

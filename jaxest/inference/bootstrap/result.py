@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-lazy from scipy.special import ndtr, ndtri
+from scipy.special import ndtr, ndtri
 
 from jaxest._types import Targets, Values
 from jaxest.core.errors import ModelError, listing

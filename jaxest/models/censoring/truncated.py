@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-lazy from scipy.special import log_expit
+from scipy.special import log_expit
 
 from jaxest._types import Key, Numeric, Row, Table
 from jaxest.core.errors import ModelError

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import gammaln
-lazy from scipy.special import zeta
+from scipy.special import zeta
 
 from jaxest._types import Data, Key, Numeric, Row
 from jaxest.core.constraints import positive
