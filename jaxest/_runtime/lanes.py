@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from tqdm.auto import tqdm
 
-from jaxest._runtime.kernels import Kernel, call, checked, compiled
+from jaxest._runtime.kernels import Kernel, call, checked, compiled, is_quick
 from jaxest._runtime.mesh import is_spread
 from jaxest._runtime.settings import current_settings, standard, using
 from jaxest._runtime.tracing import aligned_empty, tracing
@@ -109,7 +109,8 @@ def run_items(
 
     devices = local_devices()
     if not is_accelerator(devices[0]):
-        lanes, threads = load.lanes, max(workers(), len(devices))
+        # Lanes gain nothing in code that is not optimised, and they double the time to trace it.
+        lanes, threads = 1 if is_quick() else load.lanes, max(workers(), len(devices))
         chunk = lanes * max(min(_CHUNK_WORK // load.work, _MAX_CHUNK) // lanes, 1)
     else:
         threads = 2 * len(devices)  # one chunk is copied while another runs
