@@ -1,18 +1,22 @@
 import os
+import tempfile
 
 # Tests spend most of their time compiling, and run on data too small to repay optimisation.
 os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 "
-    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 )
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 import jax
+import jax.extend.backend
 import pytest
 
 from jaxest._runtime import batch
 from jaxest.estimate import driver
+
+MOST_EXECUTABLES = 1200  # each holds some memory maps, of which Linux allows 65,530
+# These take minutes, so they go first and the workers end together.
+LONG_FILES = ("test_as_installed.py", "test_docs.py", "test_calibration.py", "test_sharding.py")
 
 
 def pytest_addoption(parser):
@@ -21,11 +25,17 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Many files need the same kernels. The cache lasts for this process's run only.
+    cache = tempfile.TemporaryDirectory()
+    config.add_cleanup(cache.cleanup)
+    jax.config.update("jax_compilation_cache_dir", cache.name)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     if config.getoption("--optimised"):
         batch._QUICK_WORK = 0
 
 
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: item.path.name not in LONG_FILES)
     chosen = config.args_source == pytest.Config.ArgsSource.ARGS or config.getoption("-k")
     if not (config.getoption("--all") or config.getoption("-m") or chosen):
         config.hook.pytest_deselected(items=[x for x in items if not x.get_closest_marker("quick")])
@@ -41,4 +51,5 @@ def compile_whole(monkeypatch):
 @pytest.fixture(autouse=True, scope="module")
 def _free_compiled_code():
     yield
-    jax.clear_caches()
+    if len(jax.extend.backend.get_backend().live_executables()) > MOST_EXECUTABLES:
+        jax.clear_caches()

@@ -113,6 +113,8 @@ def prepare(
     run = Run(intake.batch, intake.members, settings, int(restarts), progress)
     run.unset = None if given == 1 else searched(run.problem, restarts, max_iter, run.rule)
     run.key = key_data(key if isinstance(key, numbers.Integral) or not tracing() else None)
+    if run.unset is None:
+        run.rule.end_trial()
     return run
 
 

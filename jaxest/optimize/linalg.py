@@ -14,7 +14,7 @@ from scipy.linalg import lapack
 from jaxest._runtime.tracing import namespace
 
 # Up to these sizes plain array code beats a library call per matrix, whose threads also keep
-# spinning afterwards. It avoids a deadlock of batched LAPACK calls in jaxlib 0.10 too.
+# spinning afterwards.
 _FUSED_PRODUCT = 6
 _PLAIN_CHOLESKY = 200
 _PLAIN_HOST_CHOLESKY = 12

@@ -25,12 +25,14 @@ _DRAWING = "how the data are drawn"
 _PROBED = 4  # replicates of each condition
 
 
-def claim(checkpoint: Checkpoint, plan: Plan, notes: tuple[str, ...]) -> None:
-    """Begin a checkpoint for this plan, or refuse one that another design wrote."""
+def claim(checkpoint: Checkpoint, plan: Plan, notes: tuple[str, ...]) -> bool:
+    """Begin a checkpoint for this plan, or refuse one that another design wrote.
+
+    False if another process began it first, whose manifest the checkpoint then holds.
+    """
     if not checkpoint.manifest:
         identity = {"design": design_of(plan), "code": _code(plan), "probe": _probe(plan)}
-        if checkpoint.begin(identity | {"notes": notes}):
-            return
+        return checkpoint.begin(identity | {"notes": notes})
     if (rule := checkpoint.rule_for_starts) != plan.starts:
         option = "start='truth'" if rule == "truth" else "start='data', the default,"
         raise checkpoint.refusal(f"has another rule for starts. Pass {option} to resume it.")
@@ -39,6 +41,7 @@ def claim(checkpoint: Checkpoint, plan: Plan, notes: tuple[str, ...]) -> None:
             f"is the checkpoint of another study: the two differ in {difference}. "
             "Choose a new directory, or read this one with jx.load_study."
         )
+    return True
 
 
 def _difference(stored: dict[str, Any], plan: Plan) -> str | None:

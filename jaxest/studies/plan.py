@@ -14,11 +14,14 @@ import numpy as np
 
 from jaxest._runtime.settings import Settings
 from jaxest._runtime.tracing import is_array, is_double
+from jaxest.bayes.posterior import posterior
 from jaxest.core.data.columns import as_arrays
 from jaxest.core.errors import DataError, EstimationWarning, ModelError
 from jaxest.core.keys import key_for
 from jaxest.core.model import Model
 from jaxest.core.simulate import draw
+from jaxest.estimate.em.algorithm import em
+from jaxest.estimate.mle import mle
 from jaxest.estimate.search.rule import Decided, Rule, following, sample_size
 from jaxest.studies.checkpoint import Chunk
 from jaxest.studies.estimators import Estimate, Estimator, required_arguments
@@ -154,12 +157,13 @@ class Plan:
         """How an estimator searches. The first replicates decide, whatever the chunks are."""
         estimator = self.estimators[name]
         blind = self.starts == "data" and estimator.takes_model and estimator.model is None
-        rule = Rule(self.starts != AS_IN_0_1, blind, offers=False, trial=True)
-        if estimator.takes_batches and rule.enabled:
-            first = next(filter(np.ndim, jax.tree.leaves(self.dataset(condition, 0))), [0])
-            data = self.datasets(condition, 0, sample_size(len(first)))
-            with silence(), _noting(name, data), following(rule), contextlib.suppress(Decided):
-                self._call(name, self.start(condition, name)[0], data, batched=True)
+        rule = Rule(self.starts != AS_IN_0_1, blind, offers=False)
+        if estimator.method not in (mle, em, posterior):  # it may fit several models
+            return dataclasses.replace(rule, everyone=True)
+        first = next(filter(np.ndim, jax.tree.leaves(self.dataset(condition, 0))), [0])
+        data, rule.trial = self.datasets(condition, 0, sample_size(len(first))), True
+        with silence(), _noting(name, data), following(rule), contextlib.suppress(Decided):
+            self._call(name, self.start(condition, name)[0], data, batched=True)
         return dataclasses.replace(rule, trial=False)
 
     def call(self, condition: int, name: str, model: Any, data: Any, **options: Any) -> Any:

@@ -148,15 +148,21 @@ def conduct(
     if not (executor is None or hasattr(executor, "submit")):
         raise TypeError(f"executor must be a concurrent.futures executor, not {executor!r}.")
     store = None if checkpoint is None else Checkpoint(checkpoint)
-    if store is not None and store.manifest and plan.starts == "data":
-        plan.starts = AS_IN_0_1 if store.rule_for_starts == AS_IN_0_1 else "data"
-    notes = _notes(plan)
-    record_code(plan)
-    if store is not None:
-        claim(store, plan, notes)
+    plan, notes = _begun(plan, store)
     chunks = runner.run(plan, int(replicates), chunk_size, store, executor, progress)
     cells = cells_of([condition[:2] for condition in plan.conditions], chunks, replicates)
     return _with_null(Study(cells, plan.level, null, notes, plan))
+
+
+def _begun(plan: Plan, store: Checkpoint | None) -> tuple[Plan, tuple[str, ...]]:
+    """The plan with its code recorded, and its notes. A checkpoint of 0.1 keeps its own rule."""
+    if store and store.manifest and (plan.starts, store.rule_for_starts) == ("data", AS_IN_0_1):
+        plan = dataclasses.replace(plan, starts=AS_IN_0_1, _cache={})
+    notes = _notes(plan)
+    record_code(plan)
+    if store is None or claim(store, plan, notes):
+        return plan, notes
+    return _begun(plan, store)  # another process has just begun it
 
 
 def _check_null(null: Any) -> None:

@@ -72,3 +72,18 @@ def test_whole_number_settings_are_not_parameters(annotation, value):
     fit = jx.mle(Powers(order=value), X)
     assert list(fit.params) == ["mu"]
     close(fit.params["mu"], (X**2).mean())
+
+
+def test_annotations_may_name_what_does_not_exist_yet():
+    type Count = int
+
+    class Early(jx.Model):
+        loc: Later = jx.param()
+        order: Count = 2
+        unimodal: bool = True
+
+        def log_prob(self, x):
+            return -((x - self.loc) ** self.order)
+
+    type Later = jax.Array
+    assert jx.mle(Early(), [1.0, 3.0]).params == {"loc": pytest.approx(2)}

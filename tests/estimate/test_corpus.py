@@ -65,7 +65,8 @@ def test_the_drivers_agree(name, compile_whole):
 def test_the_drivers_of_em_agree(monkeypatch):
     x = np.random.default_rng(0).normal(size=(3, 200)) + 3 * (np.arange(200) % 2)
     model = jx.Mixture(jx.Normal(loc=np.array([-1.0, 1.0]), scale=np.ones(2)), k=2)
-    fits = lambda: [jx.em(model, x[0]), jx.em(model, x, batched=True, trace=True)]
+    em = lambda data, **options: jx.em(model, data, restarts=1, **options)
+    fits = lambda: [em(x[0]), em(x, batched=True, trace=True)]
     compiled = fits()
     monkeypatch.setattr("jaxest.estimate.em.algorithm._LONG_STEP", 0)
     for found, wanted in zip(fits(), compiled, strict=True):

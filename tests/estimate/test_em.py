@@ -110,7 +110,7 @@ def test_restarts_report_the_optima_of_the_uniform_case():
     fit = quietly(jx.em, START, beta_sample(2, 2, 1000, seed=3), restarts=24)
     assert len(fit.restarts.optima) > 1
     np.testing.assert_allclose(fit.loglik, fit.restarts.loglik.max(), atol=1e-6)
-    assert "Other optima" in fit.summary()
+    assert "A rival within the 95% cut-off" in fit.summary()
 
 
 @pytest.mark.parametrize("accelerate", [True, False])

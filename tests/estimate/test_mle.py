@@ -116,7 +116,7 @@ def test_restarts_find_the_higher_peak():
             return stats.cauchy.logpdf(x, self.theta)
 
     x = np.array([-1.6, -1.5, 3.0, 3.1, 3.2]) * 2
-    assert jx.mle(Cauchy(theta=-3), x).params["theta"] < 0
+    assert jx.mle(Cauchy(theta=-3), x, restarts=1).params["theta"] < 0
     fit = jx.mle(Cauchy(theta=-3), x, restarts=200, key=jax.random.key(1))
     assert fit.params["theta"] > 5
     assert len(fit.restarts.optima) == 2

@@ -210,7 +210,7 @@ def test_a_better_optimum_on_the_way_is_reported():
             return -jnp.log1p((x - self.loc) ** 2)
 
     x = np.array([-2.0, -1.9, 1.7, 2.0, 2.3])
-    fit = jx.mle(Cauchy(loc=-2.0), x)
+    fit = jx.mle(Cauchy(loc=-2.0), x, restarts=1)
     with pytest.warns(jx.EstimationWarning, match="better optimum"):
         profile = jx.profile(fit, "loc")
     assert profile.improved

@@ -128,6 +128,7 @@ def other_modes(
     """The ends of the `known` climbs, with any further modes. `values` are each dataset's start."""
     problem, rule = problems.groups[0], current_rule()
     if not rule.enabled or problem.layout.free_size > FIRST_ORDER_SIZE:
+        rule.end_trial()
         return known
     copies = take(known, np.s_[:, [0] * _KEPT_MODES])
     search = _Search(problems, members, values, box, key, known, copies)

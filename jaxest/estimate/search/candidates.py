@@ -20,7 +20,7 @@ _FRACTION = 0.7  # a width is mostly a fraction of a spread, and a rate a multip
 _MAGNITUDE = 0.2  # how often a column's scale is its magnitude, and not its spread
 _DRAWS = 16  # for each start, in each generation
 _MUTATED = 2.0  # about how many coordinates a later draw changes
-_OF_DATA = 0.45  # how often a draw is a value of the data
+_OF_DATA = (0.45, 0.75)  # how often a draw is a value of the data: a later one, and the first
 _NEAR = (0.4, 0.15)  # and near an earlier end: where its unit is unknown, and where it is known
 _NUDGES = 0.0, 0.3, 1.5  # how far from that end, in logarithms
 _OF_PRIOR = 0.5
@@ -79,12 +79,15 @@ def _draws(layout: Layout, scales: Scales, shape: tuple[int, ...], random: Any) 
     chance, each = lambda p: random.random(shape) < p, np.arange(shape[-1])
     logs = xp.stack([scales.spreads, scales.magnitudes], 1)
     kind = chance(_MAGNITUDE) * 1
+    # A start may hold its very first draw, which should then lead somewhere new.
+    generation, _, draw, _ = np.indices(shape, sparse=True)
+    opening = (generation == 0) & (draw == 0)
     lower, upper = (x[layout.independent] for x in layout.bounds)
     side, limit = np.where(np.isfinite(upper), -1, 1), np.where(np.isfinite(upper), upper, lower)
 
     # A multiple of the coordinate's unit. Where that is unknown, it is a guess from two columns.
     powers = xp.where(layout.logarithmic[:, None], units.shift * side[:, None], units.factor)
-    guessed = chance(_GUESSED) & ~units.known
+    guessed = (chance(_GUESSED) | opening) & ~units.known
     first, second = random.integers(logs.shape[-1], size=(2, *shape))
     a, b = np.moveaxis(random.choice(_POWERS, shape), -1, 0)
     guess = a * logs[:, kind, first] + b * logs[:, kind, second]
@@ -99,7 +102,7 @@ def _draws(layout: Layout, scales: Scales, shape: tuple[int, ...], random: Any) 
     column = (random.random((*shape, len(alike.T))) * (alike | ~units.known[:, None])).argmax(-1)
     value = scales.values[:, column, random.integers(_VALUES, size=shape)]
     value = value + xp.exp(scales.spreads[:, column]) * 0.03 * random.standard_cauchy(shape)
-    of_data = chance(_OF_DATA) & (alike.any(1) | guessed)
+    of_data = chance(np.where(opening, *_OF_DATA[::-1])) & (alike.any(1) | guessed)
 
     positive = xp.where(of_data & np.isfinite(limit), xp.log(abs(value - limit)), multiple)
     limited = xp.where(np.isfinite(lower + upper), random.logistic(size=shape), side * positive)
@@ -112,7 +115,7 @@ def _draws(layout: Layout, scales: Scales, shape: tuple[int, ...], random: Any) 
     # Several ends are worth crossing. Starts that copy a lone one would agree with it for nothing.
     nudge = noise * random.choice(_NUDGES if scales.optima.shape[1] > 1 else _NUDGES[-1:], shape)
     return xp.where(
-        chance(xp.where(units.known, *_NEAR[::-1])),
+        chance(xp.where(units.known, *_NEAR[::-1])) & ~opening,
         xp.where(layout.logarithmic, last + nudge, last * np.exp(nudge)),
         new,
     )

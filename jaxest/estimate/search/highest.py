@@ -24,15 +24,15 @@ def highest(
     """Finish a run whose own starts have been `climbed`, with any better ones that are found."""
     count = len(run.datasets)
     own = take(climbed, run.winners(climbed)) if run.restarts > 1 else climbed
+    items = lambda rows: (rows[:, None] * run.restarts + np.arange(run.restarts)).ravel()
     try:
         starts, rows, found = _explore(run, search, own)
+        if found is not None:
+            best, optima = _finish(run, rows, take(climbed, items(rows)), found, labels)
     except jax.errors.JaxRuntimeError:  # a check or a solver in the model refused some start
-        starts, rows, found = np.full(count, REFUSED), np.zeros(0, int), None
+        starts, found = np.full(count, REFUSED), None
     if found is None:
         return run.finish(climbed, *labels), Optima.unsearched(own, starts)
-
-    items = lambda rows: (rows[:, None] * run.restarts + np.arange(run.restarts)).ravel()
-    best, optima = _finish(run, rows, take(climbed, items(rows)), found, labels)
     if len(rows) == count:
         return best, optima
     rest = np.setdiff1d(np.arange(count), rows)

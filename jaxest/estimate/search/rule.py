@@ -39,6 +39,11 @@ class Rule:
     everyone: bool | None = None
     trial: bool = False
 
+    def end_trial(self) -> None:
+        """Leave a call that has shown all that it was made for."""
+        if self.trial:
+            raise Decided
+
     def apply(self, examine: Examine, sound: np.ndarray, irregular: Any, size: int) -> None:
         """Have each `sound` dataset that needs it examined. A sample of `size` decides for all."""
         rows = np.flatnonzero(sound)
@@ -46,8 +51,7 @@ class Rule:
             sample = rows[np.linspace(0, len(rows) - 1, min(size, len(rows))).astype(int)]
             few = len(rows) <= size and not self.trial
             self.everyone = few or (len(sample) > 0 and examine(sample, False))
-        if self.trial:
-            raise Decided
+        self.end_trial()
         if len(rows := np.flatnonzero(sound & (self.everyone | irregular))):
             examine(rows, True)
 
