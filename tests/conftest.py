@@ -1,4 +1,6 @@
+import gc
 import os
+import re
 import tempfile
 
 # Tests spend most of their time compiling, and run on data too small to repay optimisation.
@@ -18,13 +20,18 @@ MOST_EXECUTABLES = 1200  # each holds some memory maps, of which Linux allows 65
 # These take minutes, so they go first and the workers end together.
 LONG_FILES = ("test_as_installed.py", "test_docs.py", "test_calibration.py", "test_sharding.py")
 
+# The search doubles what a fit compiles, and these files test other things. See --searching.
+ONE_CLIMB = re.compile(r"tests/(core|models|inference|jaxpr)/|test_(verdict|valleys|stale_code)")
+
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run every test, not only the quick tier")
     parser.addoption("--optimised", action="store_true", help="compile small work as large work is")
+    parser.addoption("--searching", action="store_true", help="leave the search on in every test")
 
 
 def pytest_configure(config):
+    gc.set_threshold(100_000, 20, 100)  # tracing makes many objects, and few are garbage
     # Many files need the same kernels. The cache lasts for this process's run only.
     cache = tempfile.TemporaryDirectory()
     config.add_cleanup(cache.cleanup)
@@ -46,6 +53,16 @@ def pytest_collection_modifyitems(config, items):
 def compile_whole(monkeypatch):
     """A call after which even the smallest work is compiled whole, and not driven from the host."""
     return lambda: monkeypatch.setattr(driver, "_suits_host", lambda *_: False)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _one_climb(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if ONE_CLIMB.search(request.path.as_posix()) and not request.config.getoption(
+            "--searching"
+        ):
+            patch.setattr("jaxest.estimate.mle.searched", lambda *_: None)
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -47,7 +47,7 @@ def test_ctrl_c_stops_one_long_fit_and_the_process_goes_on(verb):
         "    def m_step(self, stats):\n"
         "        return self.replace(mu=self.mu - 1e-4)\n"
         "x = np.random.default_rng(0).normal(size=1_000_000)\n"
-        f"fit = lambda steps: jx.{verb}(Slow(), x, max_iter=steps, **"
+        f"fit = lambda steps: jx.{verb}(Slow(), x, max_iter=steps, restarts=1, **"
         f"{ {'accelerate': False, 'trace': False} if verb == 'em' else {} })\n"
         "fit(0)\n"
         "try:\n"
