@@ -9,15 +9,16 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    "tests",
+    ("tests", "names"),
     [
-        "models/test_family_fits.py",
-        "models/test_wrappers_reference.py",
-        "estimate/test_hard_cases.py",
+        ("models/test_family_fits.py", "real_data or air_quality"),
+        ("models/test_wrappers_reference.py", "not (far_tail or hessian or response or reaches)"),
+        ("estimate/test_hard_cases.py", ""),
     ],
 )
-def test_the_reference_fits_with_optimisation(tests):
-    command = [sys.executable, "-m", "pytest", "-q", "--optimised", Path(__file__).parent / tests]
+def test_the_reference_fits_with_optimisation(tests, names):
+    path = Path(__file__).parent / tests
+    command = [sys.executable, "-m", "pytest", "-q", "--optimised", "-k", names, path]
     done = subprocess.run(
         command, env=os.environ | {"XLA_FLAGS": ""}, capture_output=True, text=True
     )

@@ -18,7 +18,7 @@ from jaxest.inference.steps import free_root
 
 _AMPLE = 500  # rows for each parameter, beyond which the likelihood is as good as normal
 _CHAINS = (32, 1024)  # the fewest and the most; with more rows, the parameters matter less
-_CHAIN_EFFORT = 50_000  # chains times squared rows, for each parameter
+_CHAIN_EFFORT = 200_000  # chains times squared rows, for each parameter
 _WARM_UP, _KEPT, _LEAPS = 16, 8, 8
 _STEP = (0.15, 0.9)  # in standard errors
 _FAR, _PLATEAU = 50, 20  # a likelihood that falls less, so many errors out, has levelled off
