@@ -21,7 +21,9 @@ MOST_EXECUTABLES = 1200  # each holds some memory maps, of which Linux allows 65
 LONG_FILES = ("test_as_installed.py", "test_docs.py", "test_calibration.py", "test_sharding.py")
 
 # The search doubles what a fit compiles, and these files test other things. See --searching.
-ONE_CLIMB = re.compile(r"tests/(core|models|inference|jaxpr)/|test_(verdict|valleys|stale_code)")
+ONE_CLIMB = re.compile(
+    r"tests/(core|models|inference|jaxpr)/|test_(verdict|valleys|corpus|stale_code)"
+)
 
 
 def pytest_addoption(parser):

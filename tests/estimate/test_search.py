@@ -165,6 +165,18 @@ def test_of_a_frequencys_aliases_the_lowest_is_given():
     assert jx.mle(Wave(), {"t": t, "y": y}).params["frequency"] == pytest.approx(1.1, 0.01)
 
 
+def test_of_a_periods_aliases_the_longest_is_given_and_a_set_one_is_kept():
+    t = np.arange(100.0)
+    data = {"t": t, "y": np.sin(t / 1.5) + np.random.default_rng(0).normal(0, 0.5, 100)}
+    cycle = model(
+        lambda m, r: norm.logpdf(r["y"], m.size * jnp.sin(r["t"] / m.period), m.sd),
+        size=real, period=positive, sd=positive,
+    )  # fmt: skip
+    assert jx.mle(cycle(), data).params["period"] == pytest.approx(1.5, 0.01)
+    with pytest.warns(jx.EstimationWarning, match="higher"):
+        assert jx.mle(cycle(period=8.0), data).params["period"] > 4
+
+
 def test_more_restarts_are_no_worse_than_the_default():
     fit = jx.mle(Wave(), waves(60), restarts=3)
     assert fit.params["frequency"] == pytest.approx(4.3, 0.02)

@@ -49,7 +49,7 @@ def test_ctrl_c_stops_one_long_fit_and_the_process_goes_on(verb):
         "x = np.random.default_rng(0).normal(size=1_000_000)\n"
         f"fit = lambda steps: jx.{verb}(Slow(), x, max_iter=steps, restarts=1, **"
         f"{ {'accelerate': False, 'trace': False} if verb == 'em' else {} })\n"
-        "fit(0)\n"
+        "fit(1)\n"
         "try:\n"
         "    print('fitting', flush=True)\n"
         "    while True:\n"
@@ -71,7 +71,7 @@ def test_compiled_code_is_released():
         "from jaxest._runtime import kernels\n"
         "x, maps = np.arange(1.0, 30), []\n"
         "for k in range(kernels._MOST_KERNELS):\n"
-        "    jx.mle(model(lambda m, x, k=k: -(x - m.mu - k) ** 2, mu=jx.real)(), x)\n"
+        "    jx.mle(model(lambda m, x, k=k: -(x - m.mu - k) ** 2, mu=jx.real)(), x, restarts=1)\n"
         "    maps.append(len(open('/proc/self/maps').readlines()))\n"
         "print(maps[40] - maps[0], maps[-1] - maps[-41])"
     )

@@ -130,7 +130,8 @@ class Multistart:
             varied = self._varied(self.rounds[number].starts)
             kept = np.append(kept, (varied == self.unset).all(1))
             ends, noise = self._round(number, datasets[rows], ends, values[rows], varied, wanted)
-            new, settled = _distinct(ends, kept, noise, self._is_cheap(-1))
+            new, settled = _distinct(ends, kept & self._stayed(ends), noise, self._is_cheap(-1))
+            ends = ends._replace(basis=None, factor=None)
             if tracing():
                 old, wanted, keep = new if found is None else found, wanted & ~settled, ~wanted
                 found = jax.tree.map(functools.partial(_where_rows, keep), old, new)
@@ -141,6 +142,13 @@ class Multistart:
                 break
         assert found is not None
         return found
+
+    def _stayed(self, ends: Solution) -> Any:
+        """Which ends are near the values that the user set. A long step can leap far from them."""
+        start, logarithmic = ends.origin[:, :1], self.batch.groups[0].layout.logarithmic
+        moves = abs(ends.free - start)
+        leeway = th.LEEWAY * (moves[:, :1] + namespace().where(logarithmic, 1, abs(start)) / 4)
+        return (self.unset | (moves <= leeway)).all(2) | (ends.reason[:, :1] != Reason.PEAK)
 
     def _varied(self, starts: int) -> np.ndarray:
         """Where some parameters are set, every other start keeps them and the rest look further."""
@@ -180,7 +188,6 @@ class Multistart:
         settings = dataclasses.replace(self.settings, max_iter=th.SEARCH_STEPS, tol=tol)
         flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), starts)
         ends = drive(optimise, batch, np.repeat(members, width), flat, settings, scale=scale)
-        ends = ends._replace(basis=None, factor=None)
         noise = 1 if batch is self.batch else max(x.rows for x in self.batch.groups) / rows
         return jax.tree.map(lambda x: x.reshape(len(members), width, *x.shape[1:]), ends), noise
 
@@ -189,7 +196,7 @@ def _where_rows(condition: Any, yes: Any, no: Any) -> Any:
     return namespace().where(condition.reshape(-1, *[1] * (yes.ndim - 1)), yes, no)
 
 
-def _distinct(ends: Solution, kept: np.ndarray, noise: float, cheap: bool) -> tuple[Finalists, Any]:
+def _distinct(ends: Solution, kept: Any, noise: float, cheap: bool) -> tuple[Finalists, Any]:
     """The finalists among the `ends`, and whether so many agree that the search can stop."""
     xp, peak = namespace(), ends.reason == Reason.PEAK
     usable = xp.isfinite(ends.objective) & ~among(
@@ -201,11 +208,18 @@ def _distinct(ends: Solution, kept: np.ndarray, noise: float, cheap: bool) -> tu
         xp.nan_to_num(height.max(1, keepdims=True), neginf=0)
     )
     same = abs(height[:, :, None] - height[:, None]) <= margin[..., None]
-    agreed, chosen = same.sum(2), (same & kept).any(2)
-    # Of copies, such as the aliases of a frequency, the one with the smallest values is expected.
+    agreed, chosen = same.sum(2), (same & kept[:, None]).any(2)
+    # Of copies, such as the aliases of a period, the broadest is expected, and then the smallest.
     size = xp.nan_to_num(abs(ends.values), posinf=0)
-    size = (size[:, :, None] > 2 * size[:, None]).sum(3)
-    rank = height - margin * (same * size).sum(2) / (2 * agreed * ends.values.shape[-1])
+    breadth = xp.log((ends.basis**2).sum(3)).sum(2) / 2
+    broader = (
+        xp.nan_to_num(breadth[:, None] - breadth[:, :, None]) * peak[:, None] * peak[..., None]
+    )
+    larger = (size[:, :, None] > 2 * size[:, None]).sum(3) > (
+        size[:, None] > 2 * size[:, :, None]
+    ).sum(3)
+    worse = xp.where(abs(broader) > th.BROADER, broader > 0, larger)
+    rank = height - margin * (same & worse).sum(2) / (2 * xp.maximum(agreed, 1))
 
     ended = among(ends.reason, Reason.PEAK, Reason.LEVEL, Reason.KINKED)
     good, other = peak & (height > own - th.CONTENDING * noise), ~peak & (height > top + margin)
@@ -233,7 +247,8 @@ def _distinct(ends: Solution, kept: np.ndarray, noise: float, cheap: bool) -> tu
     doubtful = (loose.any(1).sum(1) > 1) & ~(peak & best).any(1)
     settled &= ~doubtful | (not cheap and best.all(1))
     found = Finalists(
-        take(ends, picked), xp.stack(reached, 1), chosen[picked] | (np.arange(len(places)) == 0),
+        take(ends._replace(basis=None, factor=None), picked), xp.stack(reached, 1),
+        chosen[picked] | (np.arange(len(places)) == 0),
         xp.full(len(rows), height.shape[1]), higher | (optimum & ~same[:, 0]).any(1), higher,
     )  # fmt: skip
     return found, settled
