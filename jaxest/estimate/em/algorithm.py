@@ -33,6 +33,7 @@ _USUAL_STEPS, _ACCELERATED_STEPS = 32, 1000
 _LONG_STEP = 1 << 20  # numbers in a pass over every restart
 _ROUGH_GAIN = 3e-2
 _RACE_MARGIN = 10.0  # a restart that has slowed this far below another is not taken further
+_HOPELESS = 50.0  # further behind, it is not even needed to show that the best is spurious
 _STILL_CLIMBING = 1e-7
 
 
@@ -203,7 +204,8 @@ def _finished(run: Run, stop: _Stop, textbook: bool, audited: bool) -> Solution:
     settings = run.settings
     if textbook:
         run.settings = dataclasses.replace(settings, max_iter=settings.max_iter + 1000)
-    peak, run.settings = run.solve(stop.solution, relabelled=not textbook), settings
+    peak = run.solve(stop.solution, relabelled=False) if textbook else _best_finished(run, stop)
+    run.settings = settings
     solution = _borrow_verdict(stop.solution, peak, settings) if textbook else peak
     if not audited:
         return solution
@@ -211,6 +213,19 @@ def _finished(run: Run, stop: _Stop, textbook: bool, audited: bool) -> Solution:
     lowered = (stop.drop > 0) & ~among(peak.reason, Reason.UNBOUNDED, Reason.BAD_DATA)
     lowered |= judged & ~run.map(_keeps_height, peak._replace(basis=None, factor=None), None)
     return _overrule(solution, lowered, Reason.BAD_M_STEP)
+
+
+def _best_finished(run: Run, stop: _Stop) -> Solution:
+    """Newton's finish. Where Hessians are costly, restarts far behind get it only if need be."""
+    if tracing() or run.restarts == 1 or run.problem.layout.free_size <= _CHEAP_NEWTON:
+        return run.solve(stop.solution)
+    behind = ~_contenders(run, stop, _HOPELESS) & (stop.solution.reason == Reason.UNFINISHED)
+    behind &= stop.drop == 0
+    solution = run.solve(_overrule(stop.solution, behind, Reason.BAD_START))  # which is not climbed
+    judged = among(solution.reason[run.winners(solution)], Reason.PEAK, Reason.LIMIT, Reason.RIDGE)
+    if behind.any() and not judged.all():
+        return run.solve(stop.solution)
+    return _overrule(solution, behind, Reason.LEVEL)
 
 
 def _contenders(run: Run, stop: _Stop, margin: float) -> np.ndarray:

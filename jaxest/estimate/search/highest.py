@@ -48,9 +48,9 @@ def _explore(run: Run, search: Multistart, own: Solution) -> tuple[Any, Any, Fin
     sound = ~among(own.reason, Reason.BAD_DATA, Reason.BAD_START)
     if tracing():
         concave = search.concave(datasets, own)
-        found = search.finalists(datasets, own, sound & ~concave)
-        found = found._replace(starts=namespace().where(concave, 1, found.starts))
-        return None, np.arange(len(datasets)), found
+        every = search.finalists(datasets, own, sound & ~concave)
+        every = every._replace(starts=namespace().where(concave, 1, every.starts))
+        return None, np.arange(len(datasets)), every
 
     starts, searched, found = np.zeros(len(datasets), int), datasets[:0], None
 

@@ -48,7 +48,7 @@ def joined(sequences: list[Data]) -> Sequences:
     if 0 in lengths:
         raise DataError(f"Sequence {lengths.index(0)} (counting from 0) is empty.")
     join = xp.stack if len(set(lengths)) == 1 else xp.concatenate
-    first = np.concatenate([np.arange(n) == 0 for n in lengths])
+    first: Any = np.concatenate([np.arange(n) == 0 for n in lengths])
     first = first.reshape(len(lengths), -1) if len(set(lengths)) == 1 else first
     try:
         return Sequences(jax.tree.map(lambda *columns: join(columns), *parts), first)
