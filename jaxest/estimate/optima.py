@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxest._runtime.tracing import namespace
-from jaxest.estimate.solution import Reason, Solution, among
+from jaxest.estimate.solution import Reason, Solution, among, is_estimate
 from jaxest.optimize import thresholds as th
 from jaxest.optimize.certificate import rounding_of
 
@@ -67,12 +67,8 @@ class Optima(NamedTuple):
         """The place of the best maximum, if that is better than `own`; or else -1."""
         beside = own._replace(objective=own.objective[..., None], reason=own.reason[..., None])
         better = (self.reached > 0) & outranks(self, beside)
-        better &= _converged(self) | among(self.reason, Reason.RUNS_OFF, Reason.KINKED)
+        better &= is_estimate(self.reason) | among(self.reason, Reason.RUNS_OFF, Reason.KINKED)
         return np.where(better.any(-1), np.where(better, standing(self), -np.inf).argmax(-1), -1)
-
-
-def _converged(ends: Solution | Optima) -> Any:
-    return among(ends.reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE)
 
 
 def outranks(ends: Solution | Optima, own: Solution) -> Any:
@@ -82,7 +78,7 @@ def outranks(ends: Solution | Optima, own: Solution) -> Any:
     """
     margin = th.SAME_OPTIMUM + th.CLEAR * rounding_of(namespace().nan_to_num(ends.objective))
     higher = ~(ends.objective <= own.objective + margin) & (own.reason != Reason.UNBOUNDED)
-    return (standing(ends) > standing(own) + margin) & (_converged(ends) | higher)
+    return (standing(ends) > standing(own) + margin) & (is_estimate(ends.reason) | higher)
 
 
 def standing(ends: Solution | Optima) -> Any:
@@ -95,7 +91,7 @@ def standing(ends: Solution | Optima) -> Any:
     # A slow run towards it can also look like a limit at infinity, so that must gain clearly.
     merit = ends.objective - th.RIVAL * among(reason, Reason.RUNS_OFF)
     # Of ends at the same height, one with a verdict is the better.
-    merit = merit + th.GAIN * _converged(ends)
+    merit = merit + th.GAIN * is_estimate(ends.reason)
     tiers = [
         (
             among(reason, Reason.NO_VALUE, Reason.BAD_DATA, Reason.BAD_START) | xp.isnan(merit),

@@ -79,6 +79,11 @@ def among(code: Any, *choices: int) -> Any:
     return found
 
 
+def is_estimate(reason: Any) -> Any:
+    """Whether a fit with this reason is at a maximum: inside, on a limit or along a ridge."""
+    return among(reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE)
+
+
 class Mark(IntEnum):
     """What is known of one element of a parameter. Only a regular one has a Wald error."""
 

@@ -6,14 +6,14 @@ from typing import Any
 from jaxest._runtime.tracing import tracing
 from jaxest.core.errors import DataError, EstimationWarning, ModelError
 from jaxest.estimate.fit import Fit
-from jaxest.estimate.solution import Reason, among
+from jaxest.estimate.solution import is_estimate
 
 _NEED_NO_CODE = ("compare", "lr_test")  # the fits of a model before and after an edit may meet
 
 
 def has_estimate(fit: Fit) -> Any:
     """Whether each fit reached a finite supremum, if only along a ridge."""
-    return among(fit.solution.reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE)
+    return is_estimate(fit.solution.reason)
 
 
 def is_robust(fit: Fit) -> bool:

@@ -24,7 +24,16 @@ from jaxest.estimate.fit import Fit
 from jaxest.estimate.mle import announce, assemble, prepare
 from jaxest.estimate.optimiser import relabel, started
 from jaxest.estimate.pipeline import Run
-from jaxest.estimate.solution import LIGHT_SIZE, Mark, Reason, Settings, Solution, among, moved
+from jaxest.estimate.solution import (
+    LIGHT_SIZE,
+    Mark,
+    Reason,
+    Settings,
+    Solution,
+    among,
+    is_estimate,
+    moved,
+)
 from jaxest.optimize.control import choose
 from jaxest.optimize.fixed_point import Stopping, iterate
 
@@ -209,7 +218,7 @@ def _finished(run: Run, stop: _Stop, textbook: bool, audited: bool) -> Solution:
     solution = _borrow_verdict(stop.solution, peak, settings) if textbook else peak
     if not audited:
         return solution
-    judged = among(peak.reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE)
+    judged = is_estimate(peak.reason)
     lowered = (stop.drop > 0) & ~among(peak.reason, Reason.UNBOUNDED, Reason.BAD_DATA)
     lowered |= judged & ~run.map(_keeps_height, peak._replace(basis=None, factor=None), None)
     return _overrule(solution, lowered, Reason.BAD_M_STEP)
@@ -222,7 +231,7 @@ def _best_finished(run: Run, stop: _Stop) -> Solution:
     behind = ~_contenders(run, stop, _HOPELESS) & (stop.solution.reason == Reason.UNFINISHED)
     behind &= stop.drop == 0
     solution = run.solve(_overrule(stop.solution, behind, Reason.BAD_START))  # which is not climbed
-    judged = among(solution.reason[run.winners(solution)], Reason.PEAK, Reason.LIMIT, Reason.RIDGE)
+    judged = is_estimate(solution.reason[run.winners(solution)])
     if behind.any() and not judged.all():
         return run.solve(stop.solution)
     return _overrule(solution, behind, Reason.LEVEL)
@@ -283,8 +292,8 @@ def _borrow_verdict(stopped: Solution, finished: Solution, settings: Settings) -
     """Plain EM's own point, with the verdict of a finish that found nothing more to gain."""
     xp = namespace()
     gain = finished.objective - stopped.objective
-    short = (gain > 1e-8 + settings.tol**2 + 1e-13 * abs(stopped.objective)) & among(
-        finished.reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE
+    short = (gain > 1e-8 + settings.tol**2 + 1e-13 * abs(stopped.objective)) & is_estimate(
+        finished.reason
     )
     reason = xp.where(
         stopped.iterations >= settings.max_iter, Reason.EXHAUSTED, Reason.SHORT_OF_PEAK

@@ -215,10 +215,8 @@ def _distinct(ends: Solution, kept: Any, noise: float, cheap: bool) -> tuple[Fin
     broader = (
         xp.nan_to_num(breadth[:, None] - breadth[:, :, None]) * peak[:, None] * peak[..., None]
     )
-    larger = (size[:, :, None] > 2 * size[:, None]).sum(3) > (
-        size[:, None] > 2 * size[:, :, None]
-    ).sum(3)
-    worse = xp.where(abs(broader) > th.BROADER, broader > 0, larger)
+    larger = (size[:, :, None] > 2 * size[:, None]).sum(3)
+    worse = xp.where(abs(broader) > th.BROADER, broader > 0, larger > larger.mT)
     rank = height - margin * (same & worse).sum(2) / (2 * xp.maximum(agreed, 1))
 
     ended = among(ends.reason, Reason.PEAK, Reason.LEVEL, Reason.KINKED)

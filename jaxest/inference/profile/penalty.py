@@ -21,7 +21,14 @@ from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.optimiser import optimise
 from jaxest.estimate.pipeline import Run
-from jaxest.estimate.solution import Reason, Settings, Solution, among, default_tolerance
+from jaxest.estimate.solution import (
+    Reason,
+    Settings,
+    Solution,
+    among,
+    default_tolerance,
+    is_estimate,
+)
 from jaxest.inference.quantity import Quantity, differentiate
 from jaxest.inference.refits import aligned, stacked, varied, warm
 from jaxest.optimize.derivatives import Mode, mode_for
@@ -145,7 +152,7 @@ class Tracks:
         bend, tangent = np.full_like(stretch, np.nan), np.zeros_like(solution.free)
         if slopes is not None:
             variance = np.einsum("ij,ij->i", slopes, slopes)
-            curved = among(solution.reason, Reason.PEAK, Reason.LIMIT, Reason.RIDGE)
+            curved = is_estimate(solution.reason)
             bend = np.where(curved, 1 / variance - 1 / penalty.spread**2, np.nan)
             tangent = np.einsum("ijk,ik->ij", solution.basis, slopes) / variance[:, None]
             usable = (solution.reason == Reason.PEAK)[:, None] & np.isfinite(tangent)
