@@ -31,6 +31,7 @@ from jaxest.core.constraints import (
     unit_interval,
 )
 from jaxest.core.data.sharding import shard
+from jaxest.core.effects.fields import effect, process
 from jaxest.core.errors import DataError, EstimationWarning, ModelError
 from jaxest.core.latent.domains import Continuous, Count, Finite
 from jaxest.core.latent.marginal import Expectations
@@ -177,6 +178,7 @@ __all__ = [
     "contour",
     "correlation",
     "derive",
+    "effect",
     "em",
     "em_rate",
     "empirical_bayes",
@@ -197,6 +199,7 @@ __all__ = [
     "positive_definite",
     "posterior",
     "predict",
+    "process",
     "profile",
     "real",
     "right_censored",

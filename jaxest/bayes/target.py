@@ -12,19 +12,12 @@ from jax import Array
 from jaxest._runtime.batch import Batch
 from jaxest._runtime.lanes import Load
 from jaxest._runtime.traced import Traced
-from jaxest.core import constraints
 from jaxest.core.layout import Layout
 from jaxest.core.problem import Problem
 
 POINTS = 64  # evaluated together, so that one compiled kernel serves any number
 # A bend in a log density is continued only if neither rounding nor a fading term can be its cause.
 _LONG_STRIDE, _LEAST_BEND = 10.0, 1e-6
-_TRIANGULAR = (
-    constraints.Simplex,
-    constraints.Ordered,
-    constraints.PositiveDefinite,
-    constraints.Correlation,
-)
 
 
 @jax.tree_util.register_dataclass
@@ -50,20 +43,7 @@ def log_jacobian(problem: Problem, free: Array) -> Array:
     total, start = jnp.zeros(()), 0
     for name, slot in problem.layout.slots.items():
         own = free[start : (start := start + len(slot.logarithmic))]
-        if not len(own) or slot.constraint == constraints.real:
-            continue
-        held = problem.layout.unravel(problem.values)[name]
-        natural = lambda u, s=slot, held=held: jnp.ravel(s.constrain(u, held))[
-            s.independent.ravel()
-        ]
-        if slot.constraint == constraints.positive:
-            total += jnp.sum(own)
-        elif slot.constraint.elementwise:
-            total += jnp.sum(jnp.log(jnp.abs(jax.jvp(natural, (own,), (jnp.ones_like(own),))[1])))
-        elif isinstance(slot.constraint, _TRIANGULAR):
-            total += jnp.sum(jnp.log(jnp.abs(jax.jacfwd(natural)(own).diagonal())))
-        else:
-            total += jnp.linalg.slogdet(jax.jacfwd(natural)(own))[1]
+        total += slot.log_jacobian(own, problem.layout.unravel(problem.values)[name])
     return total
 
 

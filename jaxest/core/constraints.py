@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -83,6 +84,29 @@ class Interval(Constraint):
         if self in (real, positive):
             return "finite" if self == real else "positive"
         return f"strictly between {self.lower:g} and {self.upper:g}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Between(Constraint):
+    """Each element lies between `low` and `high`, which may be traced. None is no limit."""
+
+    low: Array | None
+    high: Array | None
+
+    @property
+    def _unit(self) -> tuple[Interval, Any, Any]:
+        """The interval that a shift and a factor turn into this one."""
+        if self.low is None or self.high is None:
+            return (positive, self.high, -1) if self.low is None else (positive, self.low, 1)
+        return unit_interval, self.low, self.high - self.low
+
+    def constrain(self, free: Array, shape: Shape) -> Array:
+        unit, shift, factor = self._unit
+        return shift + factor * unit.constrain(free, shape)
+
+    def unconstrain(self, value: Array) -> Array:
+        unit, shift, factor = self._unit
+        return unit.unconstrain((value - shift) / factor)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,7 @@ import numpy as np
 from jaxest._jaxpr.jaxprs import equations, numbers_computed, used_inputs
 from jaxest._runtime.code import is_built_in
 from jaxest._runtime.fingerprint import Fingerprint
+from jaxest.core.effects.coordinates import Block
 from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.hooks import Hooks, is_rowwise, trace_hooks, unchanged
 from jaxest.core.latent.marginal import places_nodes
@@ -90,6 +91,9 @@ class Form:
     fingerprint: Fingerprint | None = None  # of the model's code, unless all of it is jaxest's
     row_cost: int = 1  # how many numbers the likelihood computes for a row
     unimodal: bool = False
+    effects: tuple[Block, ...] = ()
+    quadratic: bool = False  # whether the log joint density is quadratic in the effects
+    of_rows: Form | None = None  # the form of a row, where effects have been integrated out
 
     def checked_fingerprints(self) -> list[Fingerprint]:
         """Refuse to go on if the model's code is no longer what was traced."""
@@ -158,13 +162,13 @@ class _Traces:
 
 @functools.lru_cache(maxsize=_MOST_FORMS)
 def _form(traces: _Traces) -> tuple[Form, int]:
-    recipe, (layout, needs_start, readers, _) = traces.recipe, traces.hooks
+    recipe, (layout, needs_start, readers, _, effects, quadratic) = traces.recipe, traces.hooks
     model, leaves, arrays = recipe.skeleton.model(), recipe.leaves, recipe.arrays
     rowwise, operations = is_rowwise(model), readers[0].fingerprint.operations
     inputs = [used_inputs(reader.closed.jaxpr) for reader in readers]
     used = np.any([flags[len(flags) - len(arrays) :] for flags in inputs], 0)
     sequential, mode = bool(operations & {"scan", "while"}), mode_for(operations)
-    if mode == "mixed" and layout.free_size <= (8 if sequential else 3):
+    if mode == "mixed" and not effects and layout.free_size <= (8 if sequential else 3):
         mode = "forward"
     found = list(equations(jaxpr := readers[0].closed.jaxpr))
     of_row = [not rowwise] * (len(jaxpr.invars) - len(arrays)) + [True] * len(arrays)
@@ -179,5 +183,6 @@ def _form(traces: _Traces) -> tuple[Form, int]:
         model.defines("canonical"), model.default_restarts if needs_start else 1, mode, sequential,
         max(width, 1) + (layout.free_size if rowwise else 0), approximate, 0, needs_start,
         recipe, traces.fingerprint, max(numbers_computed(jaxpr, of_row), 1), bool(model.unimodal),
+        effects, quadratic,
     )  # fmt: skip
     return form, max(sizes, default=1)

@@ -9,8 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxest._jaxpr.degree import degrees
 from jaxest._runtime.code import Trace, is_built_in, trace
 from jaxest._runtime.fingerprint import Fingerprint, digest
+from jaxest.core.effects.coordinates import Block, at_coordinates, blocks_of, centred, log_prior
+from jaxest.core.effects.fields import effects_of
 from jaxest.core.errors import ModelError
 from jaxest.core.latent.marginal import derived_uses, has_latent, refinement
 from jaxest.core.layout import Layout, params_of
@@ -27,6 +30,8 @@ class Hooks(NamedTuple):
     needs_start: bool
     readers: list[Trace]
     fingerprint: Fingerprint
+    effects: tuple[Block, ...]
+    quadratic: bool
 
 
 def is_rowwise(model: Any) -> bool:
@@ -85,14 +90,50 @@ def trace_hooks(
                 lambda numbers, *rest: method(layout.build(*numbers), *rest), numbers, *args
             )
 
-        reading = lambda method, columns: of(lambda m, c: method(m, assemble(c)), columns)
-        readers = _readers(model, reading, row, rows)
+        blocks = _blocks(model, of)
+        reading = lambda method, columns: of(
+            lambda m, c: method(centred(m, blocks), assemble(c)), columns
+        )
+        readers, quadratic = _readers(model, reading, row, rows), False
+        if blocks:
+            readers["likelihood"], quadratic = _joint(blocks, of, assemble, row)
         found = [*readers.values(), *starts]
         if not is_built_in(model):
             found += _others(model, layout, of, reading, readers, rows)
     parts = (traced.fingerprint for traced in found)
-    fingerprint = sum(parts, Fingerprint(_declarations(model, layout)))
-    return Hooks(layout, needs_start, [*readers.values(), *starts], fingerprint)
+    fingerprint = sum(parts, Fingerprint(_declarations(model, layout, blocks)))
+    return Hooks(layout, needs_start, [*readers.values(), *starts], fingerprint, blocks, quadratic)
+
+
+def _blocks(model: Any, of: Any) -> tuple[Block, ...]:
+    if not effects_of(model):
+        return ()
+    if not is_rowwise(model):
+        raise ModelError(
+            f"{type(model).__name__} has random effects, so it must define log_prob(row), in which "
+            "each effect holds its value for that row."
+        )
+    blocks: list[Block] = []
+    of(lambda m: blocks.__setitem__(slice(None), blocks_of(m)))
+    return tuple(blocks)
+
+
+def _joint(blocks: tuple[Block, ...], of: Any, assemble: Any, row: list[Any]) -> tuple[Trace, bool]:
+    """Every kind of term in the joint density, and whether all are quadratic in the effects."""
+
+    def terms(model: Any, free: Array, columns: list[Any]) -> list[Any]:
+        data = assemble(columns)
+        found = [log_density(at_coordinates(model, blocks, free), data, True)]
+        for block in (x for x in blocks if not x.standard):
+            found += [
+                log_prior(model, block, free[: k * block.size]) for k in {1, 1 + block.serial}
+            ]
+        return found + [data[name] for x in blocks for name in (*x.by, x.over) if name]
+
+    traced = of(terms, jax.ShapeDtypeStruct((2 * sum(x.size for x in blocks),), float), row)
+    jaxpr = traced.closed.jaxpr
+    place = len(jaxpr.invars) - len(row) - 1
+    return traced, max(degrees(jaxpr, [k == place for k in range(len(jaxpr.invars))])) <= 2
 
 
 def _readers(model: Any, reading: Any, row: list[Any], rows: list[Any]) -> dict[str, Trace]:
@@ -139,14 +180,14 @@ def _others(
     return found
 
 
-def _declarations(model: Any, layout: Layout) -> str:
+def _declarations(model: Any, layout: Layout, blocks: tuple[Block, ...]) -> str:
     """A digest of what a model says without computing."""
     slots = [
         (s.name, s.shape, s.constraint.lower, s.constraint.upper) for s in layout.slots.values()
     ]
     kinds = [type(slot.constraint).__name__ for slot in layout.slots.values()]
     settings = model.accepts_missing, model.default_restarts, model.revises_start, model.unimodal
-    return digest(repr((slots, kinds, layout.labels, settings)), layout.logarithmic)
+    return digest(repr((slots, kinds, layout.labels, settings, *blocks)), layout.logarithmic)
 
 
 def changed(subject: str) -> ModelError:

@@ -153,9 +153,12 @@ class Layout:
         """The name of each element, such as 'beta[0]'."""
         found = []
         for name, slot in self.slots.items():
-            labels = self.labels.get(name)
+            axes = self.labels.get(name) or ()
+            axes = [axes] if axes and not isinstance(axes[0], tuple) else axes
             for index in np.ndindex(slot.shape):
-                words = [*map(str, index[:-1]), labels[index[-1]]] if labels else map(str, index)
+                words = list(map(str, index))
+                for axis in range(1, min(len(axes), len(index)) + 1):
+                    words[-axis] = axes[-axis][index[-axis]]
                 found.append(f"{name}[{', '.join(words)}]" if index else name)
         return found
 

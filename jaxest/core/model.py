@@ -20,11 +20,13 @@ from jaxest._runtime.tracing import is_array, is_tracer
 from jaxest._types import Data, Key, Numeric, Row, Stats
 from jaxest.core.annotations import is_integer_array, is_setting, resolved
 from jaxest.core.by_value import carry_fields
-from jaxest.core.constraints import Constraint, real
+from jaxest.core.constraints import Constraint, Interval, real
 from jaxest.core.data.columns import as_arrays
 from jaxest.core.errors import ModelError
 from jaxest.core.latent.domains import Domain
 from jaxest.core.latent.marginal import has_latent, marginal_log_prob
+lazy from jaxest.core.effects.fields import effects_of
+lazy from jaxest.core.effects.likelihood import marginal_log_likelihood
 
 _CLASS_SETTINGS = (
     "accepts_missing",
@@ -195,7 +197,7 @@ class Model(eqx.Module):
 
     def __getattribute__(self, name: str) -> Any:
         # Equinox makes a pytree of each bound method, which takes longer than a small fit.
-        plain = name in ("defines", "prepare_data", "replace")
+        plain = name in ("defines", "prepare_data", "random_effects", "replace")
         return (object if plain else eqx.Module).__getattribute__(self, name)
 
     @property
@@ -236,8 +238,11 @@ class Model(eqx.Module):
     def log_likelihood(self, data: Data) -> Array:
         """The log-likelihood of the whole `data`, a scalar. By default the sum of `log_prob`.
 
-        Override it if rows are dependent or have parameters of their own.
+        Random effects are integrated out. Override it if rows are dependent in another way, or have
+        parameters of their own.
         """
+        if effects_of(self):
+            return marginal_log_likelihood(self, data)
         return jnp.asarray(call_current(_total, self, as_arrays(data)))
 
     def log_likelihood_terms(self, data: Data) -> Array:
@@ -315,6 +320,28 @@ class Model(eqx.Module):
         """
         return self.expected_value()
 
+    def support_constraint(self) -> Constraint:
+        """The range of an effect that follows this distribution. By default, `support_bounds`."""
+        return Interval(*map(float, self.support_bounds))
+
+    def from_normal(self, z: Array) -> Array:
+        """The value that standard normal `z` stands for, so that the values have this distribution.
+
+        An effect that follows the model is then integrated in `z`, which stays accurate where its
+        variance vanishes.
+        """
+        raise self._lacks("from_normal(z)")
+
+    def random_effects(self) -> Mapping[str, Any]:
+        """The `Effect` of each field that holds one; by default those that `jx.effect` and
+        `jx.process` declare. It runs untraced."""
+        fields = self.__dataclass_fields__.items()
+        return {name: x.metadata["effect"] for name, x in fields if "effect" in x.metadata}
+
+    def location_coefficients(self) -> str:
+        """The name of the parameter that `reml=True` integrates out. It runs untraced."""
+        raise self._lacks("location_coefficients()")
+
     def canonical(self, like: Self | None = None) -> Self:
         """The same distribution with its labels in a standard order, or in that of `like`."""
         return self
@@ -333,8 +360,11 @@ class Model(eqx.Module):
         """What `in_support` requires, for error messages: 'a count', say. It runs untraced."""
         return None
 
-    def element_labels(self) -> Mapping[str, Sequence[str]]:
-        """Labels for the last axis of parameters, by name, for summaries. It runs untraced."""
+    def element_labels(self) -> Mapping[str, Sequence[Any]]:
+        """Labels for the last axis of parameters, by name, for summaries. It runs untraced.
+
+        A tuple of such sequences labels every axis.
+        """
         return {}
 
     def response_values(self, data: Data) -> Data:
@@ -397,6 +427,12 @@ class Model(eqx.Module):
 def overrides(node: object, method: str) -> bool:
     """Whether `node` is a model whose own class, and not a part of it, has this hook."""
     return isinstance(node, Model) and getattr(type(node), method) is not getattr(Model, method)
+
+
+def has_shortcut(family: Model, hook: str) -> bool:
+    """Whether `family` has this `hook` in place of `log_prob`, which no subclass has changed."""
+    nearest = next(c for c in type(family).__mro__ if vars(c).keys() & {hook, "log_prob"})
+    return hook in vars(nearest) and family.defines(hook)
 
 
 def _total(model: Model, data: Data) -> Array:

@@ -16,6 +16,7 @@ from jaxest._runtime.code import HoldsCode, check_code
 from jaxest._runtime.fingerprint import Fingerprint
 from jaxest._runtime.kernels import is_quick
 from jaxest._runtime.lanes import Load
+from jaxest.core.effects.coordinates import centred
 from jaxest.core.form import Form, is_missing
 from jaxest.core.hooks import log_density
 from jaxest.core.latent.marginal import refinement
@@ -76,6 +77,10 @@ class Problem(HoldsCode):
 
     def replace(self, **changes: Any) -> Problem:
         return dataclasses.replace(self, **changes)
+
+    def pooled(self) -> Problem:
+        """The problem with any random effects at typical values, and not integrated out."""
+        return self
 
     @property
     def layout(self) -> Layout:
@@ -174,14 +179,22 @@ class Problem(HoldsCode):
         """The log density of one row of `columns`, or of them all for a whole-data model."""
 
         def plain(params: Params, columns: tuple[Array, ...]) -> Array:
-            data = self.form.assemble(columns)
+            model = centred(self.model(params), self.form.effects)
+            return log_density(model, self.form.assemble(columns), self.form.rowwise)
+
+        return self.rewritten(plain)(params, columns)
+
+    def rewritten(self, fn: Callable[[Any, Any], Array]) -> Callable[[Any, Any], Array]:
+        """The model's code in `fn(varied, columns)`, with fast functions or safe derivatives."""
+
+        def refined(varied: Any, columns: Any) -> Array:
             with refinement(self.form.refinement):
-                return log_density(self.model(params), data, self.form.rowwise)
+                return fn(varied, columns)
 
         if self.careful:
-            return with_finite_derivatives(plain)(params, columns)
-        by_row = lambda columns, params: plain(params, columns)
-        return vectorised(by_row, not is_quick())(columns, params)
+            return with_finite_derivatives(refined)
+        by_row = vectorised(lambda columns, varied: refined(varied, columns), not is_quick())
+        return lambda varied, columns: by_row(columns, varied)
 
     def terms(self, params: Params) -> Array:
         """The unweighted log density of each stored row, or the model's own terms."""
@@ -281,7 +294,7 @@ class Problem(HoldsCode):
 
     def row_faults(self, params: Params, columns: tuple[Array, ...]) -> dict[str, Array]:
         """For each kind of bad data, which of these rows have it."""
-        model, form, faults = self.model(params), self.form, {}
+        model, form, faults = centred(self.model(params), self.form.effects), self.form, {}
         rowwise = jax.vmap if form.rowwise else lambda fn: lambda c: fn(c)[None]
         if not form.accepts_missing:
             missing = lambda c: functools.reduce(jnp.logical_or, (is_missing(x).any() for x in c))

@@ -22,6 +22,9 @@ from jaxest.core.data.frames import (
     values_of,
 )
 from jaxest.core.data.snapshot import snapshot
+from jaxest.core.effects.draws import draw_effects
+from jaxest.core.effects.fields import effects_of, with_effects
+from jaxest.core.effects.labels import with_numeric_labels
 from jaxest.core.errors import DataError, ModelError, check_count, listing
 from jaxest.core.keys import key_data, key_for
 from jaxest.core.layout import fields_of
@@ -53,7 +56,7 @@ def simulate(model: Any, key: Seed = None, n: int | None = None, design: Data = 
         check_count("n", n)
     if design is not None:
         model, design = model.prepare_data(collected(design))
-    arrays = None if design is None else as_arrays(design)
+    arrays = None if design is None else as_arrays(with_numeric_labels(model, design))
     drawn = call_current(_draw, model, key_data(key), None if n is None else int(n), arrays)
     return _with_design(drawn, design)
 
@@ -69,7 +72,8 @@ def draw(model: Any, key: Array, n: int | None = None, design: Any = None) -> An
             f"{type(model).__name__} cannot be simulated. Define sample(key, row=None), "
             "or sample_data(key, design) if its rows are dependent."
         )
-    if design is None and n is not None:
+    has_effects = bool(effects_of(model))
+    if design is None and n is not None and not has_effects:
         return _without_design(model, jax.random.split(key, n))
     leaves, structure = jax.tree.flatten(design)
     lengths = {len(x) for x in leaves if np.ndim(x)} | ({n} if n else set())
@@ -82,11 +86,18 @@ def draw(model: Any, key: Array, n: int | None = None, design: Any = None) -> An
     # A scalar, such as one censoring time, holds for every row.
     spread = lambda x: x if np.ndim(x) else jnp.broadcast_to(x, (rows,))
     design = jax.tree.unflatten(structure, map(spread, leaves))
-    keys = jax.random.split(key, rows)
-    if len(inspect.signature(model.sample).parameters) == 1:  # it has no use for a row
-        return _merged(design, jax.vmap(model.sample)(keys))
+    values: dict[str, Array] = {}
+    if has_effects:
+        key, other = jax.random.split(key)
+        values = draw_effects(model, other, design, rows)
+    reads_row = design is not None and len(inspect.signature(model.sample).parameters) > 1
+
+    def one(key: Array, row: Any, values: dict[str, Array]) -> Any:
+        own = with_effects(model, values) if values else model
+        return own.sample(key, row) if reads_row else own.sample(key)
+
     try:
-        return _merged(design, jax.vmap(model.sample)(keys, design))
+        return _merged(design, jax.vmap(one)(jax.random.split(key, rows), design, values))
     except KeyError as error:
         if not isinstance(design, Mapping) or error.args[0] in design:
             raise

@@ -7,7 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest.core import constraints
 from jaxest.core.constraints import Constraint, Simplex
+
+_TRIANGULAR = (
+    constraints.Simplex,
+    constraints.Ordered,
+    constraints.PositiveDefinite,
+    constraints.Correlation,
+)
 
 
 class Slot:
@@ -26,6 +34,19 @@ class Slot:
 
     def unconstrain(self, value: Array) -> Array:
         return self.constraint.unconstrain(value)
+
+    def log_jacobian(self, free: Array, value: Array) -> Array:
+        """The log volume of the independent elements per unit of `free`."""
+        natural = lambda u: jnp.ravel(self.constrain(u, value))[self.independent.ravel()]
+        if not len(free) or self.constraint == constraints.real:
+            return jnp.zeros(())
+        if self.constraint == constraints.positive:
+            return jnp.sum(free)
+        if self.constraint.elementwise:
+            return jnp.sum(jnp.log(jnp.abs(jax.jvp(natural, (free,), (jnp.ones_like(free),))[1])))
+        if isinstance(self.constraint, _TRIANGULAR):
+            return jnp.sum(jnp.log(jnp.abs(jax.jacfwd(natural)(free).diagonal())))
+        return jnp.linalg.slogdet(jax.jacfwd(natural)(free))[1]
 
     def directions(self) -> np.ndarray:
         """How all the elements move with each independent one: (size, independent)."""

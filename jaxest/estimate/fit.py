@@ -11,6 +11,7 @@ import numpy as np
 from jaxest._runtime.batch import Batch, put, take
 from jaxest._runtime.kernels import call_current
 from jaxest._runtime.tracing import is_tracer, namespace, tracing
+from jaxest.core.effects.problem import Mixed
 from jaxest.core.errors import listing
 from jaxest.core.hooks import changed
 from jaxest.core.layout import Layout
@@ -19,6 +20,7 @@ from jaxest.core.problem import Problem
 from jaxest.core.tables import Page, Result, tidy
 from jaxest.estimate.checks import Checks, checks_at, refuse_dense
 from jaxest.estimate.criteria import Criteria, flat_directions, weight_unit
+from jaxest.estimate.effects.accuracy import IntegrationError, integration_error, remark
 from jaxest.estimate.optima import Optima
 from jaxest.estimate.optimiser import factorise
 from jaxest.estimate.pipeline import Run
@@ -33,6 +35,7 @@ from jaxest.estimate.solution import (
     Status,
     among,
     default_tolerance,
+    is_estimate,
     restarted,
 )
 from jaxest.estimate.summary import page
@@ -262,7 +265,20 @@ class Fit(Result):
 
     @functools.cached_property
     def _message(self) -> str:
-        return describe(self.problems.groups[0], jax.tree.map(np.asarray, self.solution))
+        problem = self.problems.groups[0]
+        text = describe(problem, jax.tree.map(np.asarray, self.solution))
+        if isinstance(problem, Mixed) and is_estimate(self.solution.reason):
+            text += remark(problem, self.integration_error, self.layout)
+        return text
+
+    @functools.cached_property
+    def integration_error(self) -> IntegrationError:
+        """What an exact integral over the random effects would add to `loglik`, and to each
+        element of the estimate in its standard errors (`shift`). It is itself an estimate."""
+        problem = self.problems.groups[0]
+        if isinstance(problem, Mixed) and not problem.is_exact:
+            return self.map(integration_error, each=self.dense)
+        return IntegrationError(np.zeros_like(self.loglik), np.zeros_like(self.solution.values))
 
     @functools.cached_property
     def _messages(self) -> dict[int, str]:

@@ -15,6 +15,8 @@ from jaxest.core.data.snapshot import snapshot
 from jaxest.core.errors import DataError, EstimationWarning, check_count
 from jaxest.core.keys import key_data
 from jaxest.core.model import Model
+from jaxest.estimate.effects.finish import finished, inexact
+from jaxest.estimate.effects.start import pooled_start
 from jaxest.estimate.fit import Fit, Source
 from jaxest.estimate.pipeline import Run
 from jaxest.estimate.search.rule import searched
@@ -46,6 +48,8 @@ def mle(
     tol: float | None = None,
     progress: bool | None = None,
     optimizer: Any = None,
+    nodes: int | None = None,
+    reml: bool = False,
 ) -> Fit:
     """Maximise the likelihood, and judge the result.
 
@@ -65,6 +69,9 @@ def mle(
         tol: The distance from the maximum to stop within, in standard errors; 1e-6 by default.
         progress: Whether to show a bar. By default one appears after two seconds.
         optimizer: An optax optimiser to run first. Newton's method finishes and judges the fit.
+        nodes: For random effects, the nodes of adaptive quadrature on each axis; one is Laplace's
+            approximation. By default the fit picks the rule and checks it.
+        reml: Whether to integrate a `Regression`'s location coefficients out with its effects.
 
     Returns:
         The estimates, their errors and a status; in a batch, each with a leading axis of datasets.
@@ -75,13 +82,15 @@ def mle(
         ModelError: If the model's code cannot be traced, or lacks a likelihood.
     """
     intake = take_in(
-        model, data, weights=weights, fixed=fixed, prior=prior, missing=missing, batched=batched
-    )
+        model, data, weights=weights, fixed=fixed, prior=prior, missing=missing, batched=batched,
+        nodes=nodes, reml=reml,
+    )  # fmt: skip
     run = prepare(
         intake, restarts, key, MAX_ITER if max_iter is None else max_iter, tol, progress, optimizer
     )
     method = "posterior mode" if prior else "maximum likelihood"
-    return announce(assemble(intake, run, run.solve(), method))
+    start = pooled_start(run) if run.problem.form.effects else None
+    return announce(assemble(intake, run, run.solve(start), "REML" if reml else method))
 
 
 def prepare(
@@ -127,7 +136,7 @@ def assemble(intake: Intake, run: Run, solution: Solution, method: str, history:
     if intake.size is None:
         best, attempts, history, optima = take((best, attempts, history, optima), 0)
     source = None if tracing() else Source(snapshot(intake.data, intake.copies))
-    return Fit(batch, best, attempts, history, method, source=source, optima=optima)
+    return finished(Fit(batch, best, attempts, history, method, source=source, optima=optima))
 
 
 def announce(fit: Fit) -> Fit:
@@ -135,6 +144,7 @@ def announce(fit: Fit) -> Fit:
     if tracing():
         return fit
     parts = [] if all_regular(fit.solution) else [_irregularity(fit)]
+    parts += [text for text in inexact(fit) if text not in " ".join(parts)]
     if np.any(improvable := fit.improvable):
         first = int(np.argmax(improvable))
         parts.append(

@@ -22,7 +22,7 @@ _SEEK_ROWS = 256
 
 def _typical_rows(problem: Problem) -> object:
     """Rows in proportion to their weights, so that `start` needs to know nothing of weights."""
-    if not problem.form.rowwise:
+    if not (problem := problem.pooled()).form.rowwise:
         return problem.data()
     count = min(bucket(problem.rows), _START_ROWS)
     targets = (np.arange(count) + 0.5) / count if count >= problem.rows else strata(count)

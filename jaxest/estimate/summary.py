@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxest.core.data.faults import count_missing
+from jaxest.core.effects.problem import Mixed
 from jaxest.core.tables import Page, tidy
+from jaxest.estimate.effects.accuracy import method_of
 from jaxest.estimate.optima import REFUSED
 from jaxest.estimate.restarts import Restarts
 
@@ -34,6 +36,8 @@ def page(fit: Fit) -> Page:
     ]
     if fit.problems.groups[0].form.accepts_missing:
         notes += count_missing(fit.problems.groups[0])
+    if isinstance(problem := fit.problems.groups[0], Mixed):
+        notes.append(method_of(problem))
     notes += _search_notes(fit)
     return Page(title, table, [*notes, f"{fit.status.name}. {fit.message}"])
 

@@ -1,5 +1,6 @@
 """Join a model, its data and the caller's options into a batch of problems."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ from jaxest.core.data.padding import Table, cleaned, grouped, padded, stacked
 from jaxest.core.data.preparation import model_count, prepared
 from jaxest.core.data.reading import Reader
 from jaxest.core.data.sharding import divided, unmarked
+from jaxest.core.effects.fields import effects_of
+from jaxest.core.effects.intake import grouping_ranks, mixed, restricted_coefficients
+from jaxest.core.effects.labels import with_numeric_labels
 from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.hooks import is_rowwise
 from jaxest.core.layout import Skeleton
@@ -50,6 +54,8 @@ def take_in(
     missing: str = "error",
     batched: bool | str | Sequence[str] = False,
     as_given: bool = False,
+    nodes: int | None = None,
+    reml: bool = False,
 ) -> Intake:
     """`as_given` keeps even a row model's data unpadded, for methods that see all of them."""
     mapped = _mapped(batched, weights)
@@ -60,10 +66,18 @@ def take_in(
     if not isinstance(model, Model):
         hint = f" Create one: {model.__name__}()." if isinstance(model, type) else ""
         raise ModelError(f"The model must be an instance of jx.Model, not {model!r}.{hint}")
-    data, weights, mesh = unmarked(data, weights, is_rowwise(model) and not (mapped or as_given))
+    has_effects = bool(effects_of(model))
+    coefficients = restricted_coefficients(model, has_effects, nodes, reml)
+    as_given &= not has_effects
+    divisible = is_rowwise(model) and not (mapped or as_given or has_effects)
+    data, weights, mesh = unmarked(data, weights, divisible)
     weighted = weights is not None
     model, data, weights, mapped = prepared(model, data, weights, mapped)
     ragged = "data" in mapped and isinstance(data, list)
+    source = data
+    if has_effects:
+        label = functools.partial(with_numeric_labels, model)
+        data = list(map(label, data)) if ragged else label(data)
     rowwise = is_rowwise(model)
     as_given = as_given or not rowwise
     if as_given and (weighted or missing == "drop"):
@@ -115,14 +129,19 @@ def take_in(
             as_penalties(prior, table.form.layout), table.form,
             shards=1 if mesh is None else mesh.size,
         )  # fmt: skip
-        ranks.append(_ranks(problem, len(lead)))
+        own: tuple[int, ...] = _ranks(problem, len(lead))
+        if has_effects:
+            datasets = [data[m] for m in members] if ragged else [data]
+            problem = mixed(problem, datasets, nodes, coefficients)
+            own += grouping_ranks(problem.grouping)
+        ranks.append(own)
         if ragged and lead:
             values, constants = jax.tree.map(
                 lambda x, m=members: x[np.array(m)], (values, constants)
             )
             problem = problem.replace(values=values, constants=constants)
         groups.append(problem)
-    return Intake(Batch(tuple(groups), tuple(ranks), _places(sets)), size, data, copies)
+    return Intake(Batch(tuple(groups), tuple(ranks), _places(sets)), size, source, copies)
 
 
 def _mapped(batched: bool | str | Sequence[str], weights: Any) -> set[str]:

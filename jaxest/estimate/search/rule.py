@@ -77,7 +77,8 @@ def current_rule() -> Rule:
 def searched(problem: Problem, restarts: int, max_iter: int, rule: Rule) -> np.ndarray | None:
     """Marks the free coordinates in which the search may choose the start; None for no search.
 
-    A model that has several starts of its own needs none. Where no coordinate is marked, the
+    A model that has several starts of its own needs none, and one with random effects is searched
+    with its rows pooled. Where no coordinate is marked, the
     search only looks for a higher maximum to offer.
     """
     form, layout = problem.form, problem.layout
@@ -85,6 +86,7 @@ def searched(problem: Problem, restarts: int, max_iter: int, rule: Rule) -> np.n
     if (
         not (rule.enabled and possible)
         or form.restarts > 1
+        or form.of_rows
         or (form.unimodal and not problem.penalties)
     ):
         return None

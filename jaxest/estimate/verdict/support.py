@@ -23,6 +23,9 @@ _MOST_EDGES = 64
 
 
 def _margins(problem: Problem, free: Array, columns: tuple[Array, ...]) -> Array:
+    if problem.form.of_rows:  # an integral over random effects has no edges
+        return jnp.ones(1)
+
     def density(params: Params, columns: tuple[Array, ...]) -> Array:
         data = problem.form.assemble(columns)
         return log_density(problem.model(params), data, problem.form.rowwise) + problem.penalty(

@@ -9,8 +9,10 @@ from jax import Array, lax
 from scipy.special import log_expit
 
 from jaxest._types import Key, Numeric, Row, Table
+from jaxest.core.constraints import Constraint
 from jaxest.core.errors import ModelError
 from jaxest.core.model import Model, const
+from jaxest.extend import Between
 from jaxest.models.censoring.summation import summation_rule
 from jaxest.models.censoring.tails import just_below, log_between, quantile
 from jaxest.models.wrapper import Response, Wrapper, applies_last, as_limit, per_row, require_tails
@@ -58,6 +60,11 @@ class Truncated(Wrapper):
     @property
     def support_bounds(self) -> tuple[float, float]:  # type: ignore[override]
         return self.family.support_bounds
+
+    def support_constraint(self) -> Constraint:
+        low, high = (None if np.isinf(x) else x for x in self.support_bounds)
+        inside = lambda limit, other: other if limit is None else jnp.clip(limit, low, high)
+        return Between(inside(self.lower, low), inside(self.upper, high))
 
     def roles(self, table: Table, name: Response = None) -> set[Any]:
         limits = {limit for limit in (self.lower, self.upper) if isinstance(limit, str)}

@@ -11,8 +11,9 @@ from jax.scipy.special import gammaln
 from scipy.special import zeta
 
 from jaxest._types import Data, Key, Numeric, Row
-from jaxest.core.constraints import positive
+from jaxest.core.constraints import Constraint, positive
 from jaxest.core.model import param
+from jaxest.extend import Between
 from jaxest.extend.special import horner, with_ends
 from jaxest.models.families.base import Continuous, given, mean, quantiles, spread
 from jaxest.models.families.real import LocationScale
@@ -141,6 +142,9 @@ class Uniform(Continuous):
         (low, high), x = self.require_parameters(), self.as_value(row)
         inside = jnp.where(jnp.isnan(x), x, -jnp.log(high - low))
         return jnp.where((x < low) | (x > high), -jnp.inf, inside)
+
+    def support_constraint(self) -> Constraint:
+        return Between(self.low, self.high)
 
     def _log_tail(self, x: Array, upper: bool) -> Array:
         below, above = x <= self.low, x >= self.high

@@ -75,6 +75,12 @@ class MultivariateNormal(Multivariate):
         log_scale = jnp.sum(jnp.log(jnp.diagonal(whitener, axis1=-2, axis2=-1)), -1)
         return log_scale - size * LOG_ROOT_TWO_PI - jnp.sum(_times(gap, whitener) ** 2, -1) / 2
 
+    def from_normal(self, z: Array) -> Array:
+        loc, cov = self.require_parameters()
+        # A correlation that has rounded to one must still have a factor.
+        cov = cov * (1 + 8 * jnp.finfo(z.dtype).eps * np.eye(cov.shape[-1]))
+        return loc + _times(z, cholesky(cov).mT)
+
     def in_support(self, row: Row) -> Array:
         return ~jnp.isinf(self.as_value(row)).any(-1)
 

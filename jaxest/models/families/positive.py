@@ -121,6 +121,9 @@ class LogNormal(Positive):
     def _normal(self) -> Normal:
         return Normal(self.loc, self.scale)
 
+    def from_normal(self, z: Array) -> Array:
+        return jnp.exp(self._normal().from_normal(z))
+
     def _log_density(self, x: Array) -> Array:
         return self._normal().log_prob(jnp.log(x)) - jnp.log(x)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxest._types import Data, Key, Row
-from jaxest.core.constraints import positive
+from jaxest.core.constraints import Constraint, positive, simplex
 from jaxest.core.model import param
 from jaxest.extend.special import log_beta_tail, log_gamma_peak, log_product_gap
 from jaxest.models.families.base import Continuous, Multivariate, given, mean
@@ -82,6 +82,9 @@ class Dirichlet(Multivariate):
     positional_fields: ClassVar[bool] = True
     support: ClassVar[str] = "a vector of positive numbers that sum to 1"
     concentration: Array = param(positive)
+
+    def support_constraint(self) -> Constraint:
+        return simplex
 
     def log_prob(self, row: Row) -> Array:
         (concentration,) = self.require_parameters()

@@ -80,6 +80,10 @@ class Normal(LocationScale):
         z = self._standard(self.as_value(row))
         return -z * z / 2 - (jnp.log(self.scale) + LOG_ROOT_TWO_PI)
 
+    def from_normal(self, z: Array) -> Array:
+        loc, scale = self.require_parameters()
+        return loc + scale * z
+
     def _log_standard_cdf(self, z: Array) -> Array:
         return log_ndtr(z)
 

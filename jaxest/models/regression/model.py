@@ -19,6 +19,7 @@ from jaxest.extend import (
     as_table,
     check_indexes,
     fields_of,
+    has_shortcut,
     listing,
     namespace,
     params_of,
@@ -29,9 +30,11 @@ from jaxest.models.censoring.data import points_of
 from jaxest.models.families import Categorical, Gumbel, Logistic, LogNormal, Normal
 from jaxest.models.families.trials import check_codes
 from jaxest.models.regression import formula as formulas
+from jaxest.models.regression.bars import separate
 from jaxest.models.regression.formula import Encoding
 from jaxest.models.regression.links import LINKS, Link, choose_link
 from jaxest.models.regression.predictor import Predictor, solve_normal_equations
+from jaxest.models.regression.varying import Varying, varying_of
 from jaxest.models.wrapper import (
     Response,
     Wrapper,
@@ -44,6 +47,7 @@ from jaxest.models.wrapper import (
 )
 
 _MAIN = ("loc", "mean", "rate", "p", "probs", "scale")  # what a formula explains by default
+_START_SHARE = 0.5
 _LINKED = "linked"  # stands in the family for a parameter, so that it is not estimated
 
 
@@ -62,9 +66,10 @@ class Regression(Wrapper):
         offset: A column to add to the linear predictor.
         exposure: A column whose logarithm to add.
         intercept: Whether to add one. By default plain columns get one, and a matrix does not.
-        coef: The coefficients, to simulate from or to start at.
+        coef: The coefficients, to simulate from or to start at. As a dict, it also takes those of
+            random terms, such as "g.sd" and "g.corr".
         **covariates: For a parameter, a column, a matrix column, a list of columns or a formula
-            "~ x + z". For a constant of the family, such as a binomial's `n`, its column.
+            "~ x + z + (1 | g)". For a constant of the family, such as a binomial's `n`, its column.
 
     `link`, `offset`, `exposure`, `intercept` and `coef` may be dicts by parameter.
 
@@ -79,6 +84,7 @@ class Regression(Wrapper):
     constants: tuple[tuple[str, str], ...] = eqx.field(static=True, default=())
     outcome: Encoding | None = eqx.field(static=True, default=None)  # of a response like log(y)
     learned: Any = const(default=None)  # each formula's centres and knots, by parameter
+    varying: dict[str, Varying] | None = inner(default=None)  # the random terms, by factor
 
     def __init__(
         self,
@@ -111,6 +117,10 @@ class Regression(Wrapper):
                 f"Link at least one of {listing(parameters)} to covariates: name='column', "
                 "a list of columns, or a formula."
             )
+        spreads = {}
+        if isinstance(coef, Mapping):
+            spreads = {k: x for k, x in coef.items() if k not in linked and "." in k}
+            coef = {k: x for k, x in coef.items() if k not in spreads}
         links, offsets, exposures, coefs = (
             _by_parameter(value, linked, option)
             for value, option in ((link, "link"), (offset, "offset"), (exposure, "exposure"),
@@ -119,7 +129,7 @@ class Regression(Wrapper):
         each = intercept if isinstance(intercept, Mapping) else dict.fromkeys(linked, intercept)
         intercepts = _by_parameter(each, linked, "intercept")
 
-        predictors = []
+        predictors, bars = [], {}
         for name in linked:
             (field, leaf), columns = fields[name], covariates[name]
             if not isinstance(columns, str):
@@ -129,6 +139,7 @@ class Regression(Wrapper):
                 if left and response not in (None, left.strip("`")):
                     raise ModelError(f"The response cannot be both {response!r} and {left!r}.")
                 response = response or left.strip("`") or None
+                right, bars[name] = separate(right)
                 columns = f"~ {right}" + " - 1" * (intercepts.get(name) is False)
             predictors.append(
                 Predictor(
@@ -143,6 +154,7 @@ class Regression(Wrapper):
         self.constants = tuple((n, str(c)) for n, c in covariates.items() if n not in linked)
         as_array = lambda x: None if x is None else jax.device_put(namespace().asarray(x, float))
         self.outcome = self.learned = None
+        self.varying = varying_of({p: bars.get(p.name, ()) for p in predictors}, spreads) or None
         self.coef = {name: as_array(coefs.get(name)) for name in linked}
 
     @property
@@ -159,12 +171,23 @@ class Regression(Wrapper):
         if method in ("expected_stats", "m_step"):
             family = self.family.family if applies_last(self.family) else self.family
             linked = [(p.name, p.link) for p in self.predictors]
-            return type(family) is Normal and linked == [("loc", LINKS["identity"])]
+            linear = type(family) is Normal and linked == [("loc", LINKS["identity"])]
+            return linear and not self.varying
         return method != "canonical" and super().defines(method)
 
     def linear_predictors(self, row: Row) -> dict[str, Array]:
         """Each linked parameter at this `row`, by name, on the scale of its link."""
-        return {p.name: p.linear(self.coef[p.name], row) for p in self.predictors}
+        linear = {p.name: p.linear(self.coef[p.name], row) for p in self.predictors}
+        for part in self._parts.values():
+            linear[part.predictor.name] += part.linear(row)
+        return linear
+
+    @property
+    def _parts(self) -> Mapping[str, Varying]:
+        return self.varying or {}
+
+    def location_coefficients(self) -> str:
+        return _main(list(self.coef), "reml=True")
 
     def _values(self, linear: Mapping[str, Array]) -> dict[str, Array]:
         return {p.name: p.link.inverse(linear[p.name]) for p in self.predictors}
@@ -184,9 +207,9 @@ class Regression(Wrapper):
         values = self._values(linear)
         family, first = given(self._family_at(values, row), row), self.predictors[0]
         # A probability that has rounded to one no longer tells how likely a failure is.
-        if first.name == "p" and first.link.logit and _has_shortcut(family, "log_prob_at_logit"):
+        if first.name == "p" and first.link.logit and has_shortcut(family, "log_prob_at_logit"):
             density = family.log_prob_at_logit(first.link.logit(linear["p"]), response)
-        elif (first.name, first.link) == ("rate", LINKS["log"]) and _has_shortcut(
+        elif (first.name, first.link) == ("rate", LINKS["log"]) and has_shortcut(
             family, "log_prob_at_log"
         ):
             density = family.log_prob_at_log(linear["rate"], response)
@@ -258,13 +281,16 @@ class Regression(Wrapper):
 
     def element_labels(self) -> Mapping[str, Sequence[str]]:
         labels = {p.name: p.labels for p in self.predictors}
+        for name, part in self._parts.items():
+            labels |= {f"{name}.{field}": x for field, x in part.element_labels().items()}
         return {name: x for name, x in {**self.family.element_labels(), **labels}.items() if x}
 
     def roles(self, table: Table, name: Response = None) -> set[Any]:
         names = super().roles(table, name)
         computed = [x for name in names if _is_computed(name) for x in _read_by(name, table)]
         shifts = [column for p in self.predictors for column in (p.offset, p.exposure)]
-        return {*names, *computed, *shifts, *dict(self.constants).values()}
+        groups = [column for part in self._parts.values() for column in part.by]
+        return {*names, *computed, *shifts, *groups, *dict(self.constants).values()}
 
     def reserve_columns(self, names: frozenset[str]) -> Self:
         """The model, with these columns left out of the '.' in its formulas."""
@@ -278,12 +304,23 @@ class Regression(Wrapper):
             for p, *each in zip(self.predictors, *(x.predictors for x in versions), strict=True)
         ]  # fmt: skip
         family = pooled(self.family, [version.family for version in versions])
-        return self.replace(family=family, predictors=tuple(predictors))
+        varying = self.varying and {
+            name: part.pool_structure([x._parts[name] for x in versions])
+            for name, part in self._parts.items()
+        }
+        return self.replace(family=family, predictors=tuple(predictors), varying=varying)
 
     def has_learned(self) -> bool:
-        return bool(self.learned)
+        return bool(self.learned) or any(x.learned is not None for x in self._parts.values())
 
     def prepare_data(self, data: Data, name: Response = None) -> tuple[Self, Data]:
+        model, table = self._with_fixed_terms(data, name)
+        shapes, varying = {p.name: p.shape for p in model.predictors}, {}
+        for factor, part in model._parts.items():
+            varying[factor], table = part.encoded(table, shapes[part.predictor.name])
+        return model.replace(varying=varying) if varying else model, table
+
+    def _with_fixed_terms(self, data: Data, name: Response) -> tuple[Self, Data]:
         name, table = name or self.response, as_table(data)
         if not isinstance(table, Mapping):
             raise DataError(
@@ -315,6 +352,28 @@ class Regression(Wrapper):
         return model.replace(family=family, predictors=tuple(predictors)), table
 
     def response_start(self, responses: Data, data: Data, key: Key) -> Self:
+        model = self._fixed_start(responses, data, key)
+        if not self.varying:
+            return model
+        starts = {name: model._started(name, responses, data) for name in self._parts}
+        return model.replace(varying=starts)
+
+    def _started(self, factor: str, responses: Data, data: Data) -> Varying:
+        """A random term whose spread is a share of what one row can tell of the predictor."""
+        part = self._parts[factor]
+        intercept = part.replace(predictor=dataclasses.replace(part.predictor, columns=()))
+
+        def loglik(shift: Array) -> Array:
+            shifted = intercept.replace(value=jnp.full(len(intercept.terms), shift))
+            model = self.replace(varying={factor: shifted})
+            return jnp.mean(jax.vmap(model._log_prob_of)(responses, data))
+
+        set_all = all(x is not None for x in params_of(self.replace(varying=None)).values())
+        information = jnp.abs(jax.jacfwd(jax.jacfwd(loglik))(0.0)) if set_all else jnp.ones(())
+        usable = jnp.isfinite(information) & (information > 0)
+        return part.starting(data, _START_SHARE / jnp.sqrt(jnp.where(usable, information, 1)))
+
+    def _fixed_start(self, responses: Data, data: Data, key: Key) -> Self:
         """The family's own start for every row; or least squares for a location, if better."""
         designs = {p.name: jax.vmap(p.covariates)(data) for p in self.predictors}
         points = points_of(responses)
@@ -325,7 +384,7 @@ class Regression(Wrapper):
             and location.link == LINKS["identity"]
             and flat.coef[location.name].ndim == 1
             and getattr(points, "ndim", 0) == 1
-            and all(value is not None for value in params_of(flat).values())
+            and all(value is not None for value in params_of(flat.replace(varying=None)).values())
         ):
             return flat
         x = designs[location.name]
@@ -368,12 +427,6 @@ class Regression(Wrapper):
         before = {field.name: leaf for field, leaf in fields_of(self.family)}
         restored = {name: before[name] for name in (*coef, *dict(self.constants))}
         return self.replace(family=_with_fields(family, restored), coef=coef)
-
-
-def _has_shortcut(family: Model, hook: str) -> bool:
-    """Whether the family has this form of `log_prob`, and no subclass has changed the density."""
-    nearest = next(c for c in type(family).__mro__ if vars(c).keys() & {hook, "log_prob"})
-    return hook in vars(nearest) and family.defines(hook)
 
 
 def _with_predictors(model: Model, predictors: Sequence[Predictor]) -> Any:

@@ -44,7 +44,10 @@ def parsed(formula: str, others: tuple[str, ...] = (), reserved: frozenset = fro
     context = {_AVAILABLE: others, "__formulaic_variables_used_lhs__": ()}
     operations = _operations(formula)
     if any(node.operator.symbol in "|~" for node in operations):
-        raise ModelError(f"The formula {formula!r} has several parts. Give each parameter its own.")
+        raise ModelError(
+            f"The formula {formula!r} has several parts. Give each parameter its own, and add each "
+            "random term in brackets, as in x + (1 | g)."
+        )
     try:
         terms = formulaic().Formula(formula, _context=context)
     except formulaic().errors.FormulaicError as error:

@@ -1,0 +1,1 @@
+"""Random effects: their declaration, their structure in a dataset, and their integral."""

@@ -1,0 +1,109 @@
+"""How far a fit would move if its effects were integrated out exactly."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxest.core.effects.integral import laplace, over_nodes, quadrature
+from jaxest.core.effects.joint import Joint
+from jaxest.core.effects.mode import Mode, mode_of
+from jaxest.core.effects.problem import Mixed
+from jaxest.core.layout import Layout
+from jaxest.estimate.solution import Mark, Solution, is_estimate
+
+SETTLED_SHIFT, SETTLED_LOGLIK = 1e-3, 5e-4  # more nodes are added until both errors are below these
+NOTABLE_SHIFT = 0.1  # in standard errors; the verdict mentions it
+MATERIAL_SHIFT = 0.25  # a 95% interval then covers about 94%, so the fit warns
+_STEP = 0.25  # in standard errors
+_PAIRS = 64  # of antithetic draws, which give the error to about a fifth of itself
+
+
+class IntegrationError(NamedTuple):
+    """What the exact integral would add to the log-likelihood, and to each element of the
+    estimate in its standard errors."""
+
+    loglik: Any
+    shift: Any
+
+    @property
+    def largest(self) -> Any:
+        return np.abs(self.shift).max(-1, initial=0)
+
+    @property
+    def unsettled(self) -> Any:
+        return (self.largest > SETTLED_SHIFT) | (np.abs(self.loglik) > SETTLED_LOGLIK)
+
+
+def integration_error(problem: Mixed, solution: Solution, _: None) -> IntegrationError:
+    """The estimate moves by the slope of the error, in units in which the information is one."""
+    regular = (solution.marks == Mark.REGULAR) & is_estimate(solution.reason)
+    factor = jnp.where(regular[:, None], jnp.nan_to_num(solution.factor), 0)
+    moves = jnp.where(regular[problem.layout.independent], jnp.nan_to_num(solution.basis.T), 0)
+    points = solution.free + _STEP * jnp.vstack([jnp.zeros_like(solution.free), moves])
+    errors = lax.map(lambda free: _correction(problem, free), points)
+    shift = factor @ (errors[1:] - errors[0]) / _STEP
+    return IntegrationError(
+        errors[0], jnp.where(shift == 0, 0, shift / jnp.linalg.norm(factor, axis=1))
+    )
+
+
+def _correction(problem: Mixed, free: Array) -> Array:
+    joint = Joint(problem, problem.params(free), problem.columns)
+    mode, nodes, counts = mode_of(joint), problem.integration.nodes, problem.grouping.counts
+    by = lambda nodes: laplace(joint, mode) if nodes == 1 else quadrature(joint, mode, nodes)
+    if not (rules := problem.rules):
+        terms = _next_order(joint, mode)
+    elif finer := [x for x in rules[nodes == 1 :] if x > nodes]:
+        terms = by(finer[0]) - by(nodes)
+    else:  # the last change bounds what is left
+        terms = by(nodes) - by(max(x for x in rules if x < nodes))
+    return jnp.sum(jnp.where(counts > 0, terms * counts, 0))
+
+
+def _next_order(joint: Joint, mode: Mode) -> Array:
+    """The term after Laplace's: the first two cumulants of what a normal leaves out.
+
+    Unlike importance sampling, that does not degrade with the number of effects.
+    """
+    grouping = joint.grouping
+    z = jax.random.normal(jax.random.key(0), (_PAIRS, len(grouping.group)))
+    dense = grouping.pattern.dense
+    z = z * (grouping.group > 0).at[dense].set(dense > 0)
+    ahead, behind = jnp.split(over_nodes(joint, mode, jnp.vstack([z, -z])), 2)
+    even = (ahead + behind) / 2 - joint.values(mode.free) + jax.vmap(joint.by_group)(z**2 / 2)
+    odd = (ahead - behind) / 2
+    if dense.size:
+        total = even.sum(1).mean() + (odd.sum(1) ** 2).mean() / 2
+        return jnp.zeros(even.shape[1]).at[1].set(total)
+    return even.mean(0) + (odd**2).mean(0) / 2
+
+
+def method_of(problem: Mixed) -> str:
+    """A sentence on how the effects were integrated out."""
+    nodes = problem.integration.nodes
+    how = "by Laplace's approximation" if nodes == 1 else f"by adaptive quadrature on {nodes} nodes"
+    return f"The random effects are integrated out {'exactly' if problem.is_exact else how}."
+
+
+def remark(problem: Mixed, error: IntegrationError, layout: Layout) -> str:
+    """What the verdict adds if the error matters."""
+    if error.largest <= NOTABLE_SHIFT:
+        return ""
+    laplaces = problem.integration.nodes == 1
+    subject = "Laplace's approximation" if laplaces else "The quadrature"
+    if np.isnan(error.largest):
+        return (
+            f" {subject} could not be checked, as the model is undefined near some effects' modes."
+        )
+    k = int(np.argmax(np.abs(error.shift)))
+    way = "raise" if error.shift[k] > 0 else "lower"
+    advice = "A parametric bootstrap measures the bias."
+    if problem.rules and not problem.integration.automatic:
+        advice = "Leave nodes= out to have it refined."
+    return (
+        f" {subject} matters here: the exact likelihood would {way} "
+        f"{layout.names[k]} by about {error.largest:.2g} standard errors. {advice}"
+    )
