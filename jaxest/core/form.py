@@ -102,6 +102,11 @@ class Form:
         retrace = self.recipe.trace
         return [unchanged(self.fingerprint, lambda: retrace().fingerprint, self.layout.title)]
 
+    @functools.lru_cache(maxsize=_MOST_FORMS)  # noqa: B019
+    def holding(self, names: tuple[str, ...]) -> Form:
+        """The form in which these parameters are fixed too, at the problem's values."""
+        return dataclasses.replace(self, layout=self.layout.holding(names)) if names else self
+
     def assemble(self, columns: Sequence[Any], lead: tuple[int, ...] = ()) -> Any:
         """A row, or with `lead` several, from the used columns. Zeros stand for the others."""
         given = dict(zip(self.used, columns, strict=True))

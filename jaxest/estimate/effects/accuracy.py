@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest.core.effects.integral import laplace, over_nodes, quadrature
+from jaxest.core.effects.integral import laplace, quadrature
 from jaxest.core.effects.joint import Joint
 from jaxest.core.effects.mode import Mode, mode_of
 from jaxest.core.effects.problem import Mixed
@@ -18,7 +18,8 @@ SETTLED_SHIFT, SETTLED_LOGLIK = 1e-3, 5e-4  # more nodes are added until both er
 NOTABLE_SHIFT = 0.1  # in standard errors; the verdict mentions it
 MATERIAL_SHIFT = 0.25  # a 95% interval then covers about 94%, so the fit warns
 _STEP = 0.25  # in standard errors
-_PAIRS = 64  # of antithetic draws, which give the error to about a fifth of itself
+_PAIRS = 32  # of antithetic draws
+_REACH = 0.5  # of those draws, in the effects' standard deviations
 
 
 class IntegrationError(NamedTuple):
@@ -64,21 +65,26 @@ def _correction(problem: Mixed, free: Array) -> Array:
 
 
 def _next_order(joint: Joint, mode: Mode) -> Array:
-    """The term after Laplace's: the first two cumulants of what a normal leaves out.
+    """The term after Laplace's: the quartic remainder's mean, and half the cubic one's variance.
 
-    Unlike importance sampling, that does not degrade with the number of effects.
+    That variance comes from the cubic's gradient, whose square averages over the effects. So
+    unlike importance sampling, the estimate does not degrade with their number.
     """
-    grouping = joint.grouping
+    grouping, dense = joint.grouping, joint.grouping.pattern.dense
     z = jax.random.normal(jax.random.key(0), (_PAIRS, len(grouping.group)))
-    dense = grouping.pattern.dense
-    z = z * (grouping.group > 0).at[dense].set(dense > 0)
-    ahead, behind = jnp.split(over_nodes(joint, mode, jnp.vstack([z, -z])), 2)
-    even = (ahead + behind) / 2 - joint.values(mode.free) + jax.vmap(joint.by_group)(z**2 / 2)
-    odd = (ahead - behind) / 2
-    if dense.size:
-        total = even.sum(1).mean() + (odd.sum(1) ** 2).mean() / 2
-        return jnp.zeros(even.shape[1]).at[1].set(total)
-    return even.mean(0) + (odd**2).mean(0) / 2
+    z = _REACH * z * (grouping.group > 0).at[dense].set(dense > 0)
+    square = lambda slope: joint.by_group(slope * mode.factor.solve(slope))
+
+    def remainders(z: Array) -> tuple[Array, Array, Array]:
+        sides = mode.free + jnp.outer(np.array([1, -1]), mode.factor.colour(z))
+        quartic = jax.vmap(joint.values)(sides).mean(0) + joint.by_group(z**2 / 2)
+        slope = jax.vmap(joint.gradient)(sides).mean(0)
+        return quartic, slope, square(slope)
+
+    quartic, slope, squares = (x.mean(0) for x in lax.map(remainders, z))
+    of_mean = (_PAIRS * square(slope) - squares) / (_PAIRS - 1)
+    terms = quartic - joint.values(mode.free) + (of_mean + (squares - of_mean) / 3) / 2
+    return terms.at[1].add(terms[0]) / _REACH**4
 
 
 def method_of(problem: Mixed) -> str:

@@ -5,20 +5,29 @@ cannot see are the parameters of the effects, whose magnitudes are then scanned 
 """
 
 import dataclasses
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxest._runtime.batch import take
+from jaxest._runtime.batch import Batch
+from jaxest._runtime.kernels import call
 from jaxest._runtime.tracing import tracing
 from jaxest.core.layout import Layout
+from jaxest.core.problem import Problem
 from jaxest.estimate.driver import Problems, drive
 from jaxest.estimate.evaluate import foresee_fit, objectives
 from jaxest.estimate.pipeline import Run
 from jaxest.estimate.search.rule import Rule, searched
 from jaxest.estimate.solution import Mark, Reason, Solution, among, is_estimate, restarted
+from jaxest.optimize.derivatives import slopes_along
+from jaxest.optimize.linalg import scatter
 
-_MAGNITUDES = 1.5 * np.arange(-12, 13)
+_MAGNITUDES = 1.5 * np.arange(-2, 3), 1.5 * np.arange(-12, 13)  # extreme ones are slow to evaluate
+_PROBES = 16  # rows
+_UNFELT = 1e-13
 _TOLERATED = 2.0  # of log-likelihood, to start clear of the plateau where an effect has vanished
 
 
@@ -31,31 +40,64 @@ def pooled_start(run: Run) -> Solution | None:
     if run.scale == 1:
         with run.batch.compiling_for(1):
             foresee_fit(problem, True)
-    groups = tuple(group.pooled() for group in run.batch.groups)
-    ranks = tuple(x[: len(jax.tree.leaves(groups[0]))] for x in run.batch.ranks)
-    batch = dataclasses.replace(run.batch, groups=groups, ranks=ranks)
-    pooled = Run(batch, run.datasets, run.settings, key=run.key, rule=Rule(offers=False))
+    hidden, centres = _hidden(run)
+    pooled = Run(_pooled(run.batch, hidden, centres), run.datasets, run.settings, key=run.key)
+    pooled.rule = Rule(offers=False)
     pooled.unset = searched(pooled.problem, 1, run.settings.max_iter, pooled.rule)
     found = pooled.solve()
 
-    unset = np.array([name in layout.unset for name in layout.slots])[layout.owners[1]]
+    of_names = lambda names: np.array([name in names for name in layout.slots])[layout.owners[1]]
+    unset, free = of_names(layout.unset), np.zeros((len(run.members), layout.free_size))
+    free[:, ~of_names(hidden)] = found.free
     judged = is_estimate(found.reason) | (found.reason == Reason.RUNS_OFF)
     seen = judged[:, None] & (found.marks[:, layout.independent] == Mark.REGULAR)
-    given = pooled.map(_own_coordinates, run.numbers(), None)
-    free, unseen = np.where(unset, np.where(seen, found.free, 0), given), unset & ~seen
+    free, unseen = np.where(seen, free, 0), unset & (~seen | of_names(hidden))
+    if not unset.all():
+        free = np.where(unset, free, run.map(_own_coordinates, run.numbers(), None))
     scanned = np.flatnonzero(unseen.any(0) & _has_magnitude(layout))
     for k in np.tile(scanned, min(len(scanned), 2)):
-        points = np.repeat(free[:, None], len(_MAGNITUDES), 1)
-        points[..., k] = _MAGNITUDES
-        heights = drive(_heights, run.batch, run.members, points, None, scale=run.scale)
-        free[:, k] = np.where(unseen[:, k], _chosen(heights), free[:, k])
+        free[:, k] = np.where(unseen[:, k], _scanned(run, free, k), free[:, k])
     bad = among(found.reason, Reason.BAD_DATA, Reason.BAD_START)
     start = restarted(found, free)
     return start._replace(reason=np.where(bad, found.reason, start.reason))
 
 
-def _own_coordinates(problem: Problems, *_: object) -> jax.Array:
-    return problem.layout.unconstrain(problem.values)  # type: ignore[union-attr]
+def _hidden(run: Run) -> tuple[list[str], Any]:
+    """The parameters that the pooled rows do not depend on, and the centre of every element."""
+    layout, problem = run.problem.layout, run.batch.member(0).groups[0].pooled()
+    rows = np.linspace(0, problem.rows - 1, _PROBES).astype(int)
+    # Real rows may saturate the model at an arbitrary point, and scaled ones may miss a condition.
+    scaled = lambda x: x / np.maximum(np.abs(x).max(0), 1) if x.dtype.kind == "f" else x
+    columns = tuple(np.concatenate([x[rows], scaled(x[rows])]) for x in problem.columns)
+    probe = problem.replace(columns=columns, weights=None, length=None, penalties=())
+    with run.batch.compiling_for(0):
+        slopes, centres = call(_slopes, probe, scatter(layout.free_size, 0))
+    felt = (np.abs(slopes) > _UNFELT).any(0) | np.isnan(slopes).all(0)
+    names = [name for k, name in enumerate(layout.slots) if not felt[layout.owners[1] == k].any()]
+    return names if felt.any() else [], centres
+
+
+def _slopes(problem: Problem, free: Array) -> tuple[Array, Array]:
+    terms = lambda u: problem.terms(problem.params(u))
+    slopes = slopes_along(terms, free, jnp.eye(len(free)), problem.mode)
+    return slopes, problem.layout.ravel(problem.params(0 * free))
+
+
+def _pooled(batch: Batch[Problem], hidden: list[str], centres: Any) -> Batch[Problem]:
+    """The pooled rows, with the `hidden` parameters held so that the fit is regular."""
+
+    def pool(problem: Problem) -> Problem:
+        rows = problem.pooled()
+        values = np.where(np.isnan(rows.values), centres, rows.values)
+        return rows.replace(values=values, form=rows.form.holding(tuple(hidden)), penalties=())
+
+    groups = tuple(map(pool, batch.groups))
+    ranks = tuple(x[: len(jax.tree.leaves(groups[0]))] for x in batch.ranks)
+    return dataclasses.replace(batch, groups=groups, ranks=ranks)
+
+
+def _own_coordinates(problem: Problem, *_: object) -> Array:
+    return problem.layout.unconstrain(problem.values)
 
 
 def _heights(problem: Problems, points: np.ndarray, _: None) -> np.ndarray:
@@ -69,10 +111,16 @@ def _has_magnitude(layout: Layout) -> np.ndarray:
     return unbounded & (layout.logarithmic | alone[layout.owners[1]])
 
 
-def _chosen(heights: np.ndarray) -> np.ndarray:
-    """The best magnitude; but if a plateau is about as good, its near edge."""
-    heights = np.where(np.isfinite(heights), heights, -np.inf)
-    good = heights >= heights.max(1, keepdims=True) - _TOLERATED
-    lowest, highest = good.argmax(1), -1 - good[:, ::-1].argmax(1)
-    place = np.where(good[:, 0], highest, np.where(good[:, -1], lowest, heights.argmax(1)))
-    return np.where(good[:, 0] & good[:, -1], 0, take(_MAGNITUDES, place))
+def _scanned(run: Run, free: np.ndarray, k: int) -> np.ndarray:
+    """The best magnitude for coordinate `k`; but if a plateau is about as good, its near edge."""
+    for magnitudes in _MAGNITUDES:
+        points = np.repeat(free[:, None], len(magnitudes), 1)
+        points[..., k] = magnitudes
+        heights = drive(_heights, run.batch, run.members, points, None, scale=run.scale)
+        heights = np.where(np.isfinite(heights), heights, -np.inf)
+        good = heights >= heights.max(1, keepdims=True) - _TOLERATED
+        lowest, highest = good.argmax(1), -1 - good[:, ::-1].argmax(1)
+        place = np.where(good[:, 0], highest, np.where(good[:, -1], lowest, heights.argmax(1)))
+        if (np.abs(magnitudes[place]) < magnitudes[-1]).all():
+            break
+    return np.where(good[:, 0] & good[:, -1], 0, magnitudes[place])
