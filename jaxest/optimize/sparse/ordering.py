@@ -15,6 +15,7 @@ MOST_UPDATES = 40_000_000  # the derivatives of each hold about 150 bytes
 MOST_DENSE = 6000  # and they hold about thirty matrices of this order
 _FILLED_DEGREE = 32
 _DENSE_SPEEDUP = 16  # of an update in a dense factorisation over one in a list
+_STAGE_SPEEDUP = 256  # the same, with what it costs to plan and to pad one more stage
 _CHUNK_COST = 64  # updates that take as long as one more trip of the loop
 _CHUNKS = 32  # beyond those that stages need; each costs a derivative a copy of the entries
 
@@ -61,21 +62,22 @@ def components(size: int, i: np.ndarray, j: np.ndarray) -> np.ndarray:
 def plan(rank: np.ndarray, i: np.ndarray, j: np.ndarray, kept: int) -> tuple[Pattern, Entries]:
     """Eliminate in order of `rank`, with entries at `(i, j)`. The last `kept` stay dense."""
     size = len(rank)
-    keys = np.unique(_key(i, j, size)[i != j])
+    keys = _distinct(_key(i, j, size)[i != j])
     left = (np.arange(size) > 0) & (np.arange(size) < size - kept)
     # Ties are broken at random, so that a third of a chain goes in each stage.
     order = np.random.default_rng(0).permutation(size)
     stages, work = [], 0
     while left.any():
         low, high = np.divmod(keys, size)
-        if _has_filled(left, low, high):
-            break
         chosen = _independent(left & (rank == rank[left].min()), order, low, high)
         touched = chosen[low] | chosen[high]
         pivots = np.where(chosen[low], low, high)[touched]
         by_pivot = np.argsort(pivots, kind="stable")
         pivots, others = pivots[by_pivot], (low + high)[touched][by_pivot] - pivots[by_pivot]
         earlier = np.arange(len(pivots)) - np.searchsorted(pivots, pivots) + 1
+        saved = (float(left.sum()) ** 3 - float(left.sum() - chosen.sum()) ** 3) / 6
+        if _STAGE_SPEEDUP * earlier.sum() > saved and _has_filled(left, low, high):
+            break
         if (work := work + int(earlier.sum())) > MOST_UPDATES:
             raise TooLarge(f"over {work:,} sparse updates, and the limit is {MOST_UPDATES:,}")
         first = np.repeat(np.arange(len(pivots)), earlier)
