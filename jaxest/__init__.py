@@ -51,11 +51,13 @@ from jaxest.inference.derived import Derived, derive
 from jaxest.inference.em_rate import EMRate, em_rate
 from jaxest.inference.hypotheses import HypothesisTest, lr_test, score_test, wald_test
 from jaxest.inference.latent_mean import latent_mean
+from jaxest.inference.marginal_effects import marginal_effects
 from jaxest.inference.prediction import Prediction, predict
 from jaxest.inference.profile.contours import Contour, contour
 from jaxest.inference.profile.result import Profile, profile
 from jaxest.inference.sandwich import robust
 from jaxest.inference.stability.sensitivity import Stability, stability
+from jaxest.inference.table import ModelTable, table
 from jaxest.models.censoring.censored import Censored
 from jaxest.models.censoring.data import interval_censored, left_censored, right_censored
 from jaxest.models.censoring.truncated import Truncated
@@ -144,6 +146,7 @@ __all__ = [
     "Mixture",
     "Model",
     "ModelError",
+    "ModelTable",
     "Multivariate",
     "MultivariateNormal",
     "NegativeBinomial",
@@ -191,6 +194,7 @@ __all__ = [
     "load",
     "load_study",
     "lr_test",
+    "marginal_effects",
     "mle",
     "ordered",
     "param",
@@ -212,6 +216,7 @@ __all__ = [
     "special",
     "stability",
     "study",
+    "table",
     "unit_interval",
     "wald_test",
 ]

@@ -22,7 +22,9 @@ type Key = Array
 type Seed = Key | np.ndarray | np.integer | int | None  # None is the seed 0
 type Weights = Column | str | None  # a string names a column
 type Limit = Numeric | str | None  # likewise
-type Fixed = Sequence[str | tuple[Any, ...]]  # "beta", "beta[0]" or ("beta", 0)
+# Names such as "beta", "beta[0]" or ("beta", 0): alone, with values, or with functions of the model
+type Fixed = Sequence[str | tuple[Any, ...]] | Mapping[Any, Any]
+type Tied = Mapping[Any, Callable[[Any], Any]]
 
 # These callbacks take the user's own subclass of Model, which no annotation here can name.
 type ModelFn = Callable[[Any], Values]

@@ -33,11 +33,13 @@ class Batch[T]:
 
     `ranks` gives, per group, the dimensions of each leaf of one member. A leaf with more is
     stacked and the others are shared, so a batch that `vmap` returns is a batch too.
+    `labels` are the caller's names for the members.
     """
 
     groups: tuple[T, ...]
     ranks: tuple[tuple[int, ...], ...] = dataclasses.field(metadata={"static": True})
     places: Places | None = dataclasses.field(default=None, metadata={"static": True})
+    labels: Any = dataclasses.field(default=None, kw_only=True, metadata={"static": True})
 
     @staticmethod
     def of(member: T) -> Batch[T]:

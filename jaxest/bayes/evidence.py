@@ -21,6 +21,7 @@ from jaxest.bayes.result import Posterior
 from jaxest.bayes.support import masses
 from jaxest.core.errors import DataError, EstimationWarning
 from jaxest.core.keys import key_data
+from jaxest.core.labels import Labels, common_labels
 from jaxest.core.model import Model, const, inner
 from jaxest.core.prior import as_penalties
 from jaxest.core.problem import Problem
@@ -38,6 +39,7 @@ class BayesFactor(Result):
     """How much likelier the data are under the first model than under the second."""
 
     log_value: Any
+    labels: Labels | None = None
 
     @property
     def value(self) -> Any:
@@ -52,6 +54,8 @@ class BayesFactor(Result):
 
     def _page(self) -> Page:
         table: Any = {"factor": np.ravel(self.value), "log factor": np.ravel(self.log_value)}
+        if self.labels is not None:
+            table = {"dataset": np.arange(np.size(self.log_value)), **table}
         return Page("Bayes factor for the first model against the second", table)
 
 
@@ -82,11 +86,12 @@ def bayes_factor(first: Posterior, second: Posterior) -> BayesFactor:
         raise DataError(
             "A Bayes factor compares models of the same data, and these differ in size."
         )
+    labels = common_labels(first.labels, second.labels)
     require_same_observations(_datasets(first), _datasets(second))
     if not (np.all(first.converged) and np.all(second.converged)):
         text = "A posterior has failed its checks, so this Bayes factor cannot be trusted."
         warnings.warn(text, EstimationWarning, stacklevel=2)
-    return BayesFactor(first.log_evidence - second.log_evidence)
+    return BayesFactor(first.log_evidence - second.log_evidence, labels)
 
 
 def _datasets(result: Posterior) -> Iterator[Problem]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxest._runtime.batch import Batch, take
 from jaxest._runtime.tracing import is_array, tracing
-from jaxest._types import Data, Fixed, Prior, Seed, Weights
+from jaxest._types import Data, Fixed, Prior, Seed, Tied, Weights
 from jaxest.bayes.answer import Answer, Finding
 from jaxest.bayes.atoms import Atoms
 from jaxest.bayes.conjugate import pairs  # noqa: F401  (fills the table of conjugate updates)
@@ -23,9 +23,11 @@ from jaxest.bayes.predictive import BatchOfPriors
 from jaxest.bayes.result import Posterior
 from jaxest.bayes.summaries import Ledger, Marginals
 from jaxest.bayes.support import check_priors, log_prior_mass
-from jaxest.core.data.intake import Intake, take_in
+from jaxest.core.data.grouping import take_in_groups
+from jaxest.core.data.intake import Intake
 from jaxest.core.errors import DataError, EstimationWarning, ModelError, check_count, listing
 from jaxest.core.keys import key_data
+from jaxest.core.labels import common_labels, member_name
 from jaxest.core.model import Model
 from jaxest.core.prior import as_penalties
 from jaxest.core.problem import Problem
@@ -41,7 +43,9 @@ def posterior(
     prior: Prior,
     *,
     weights: Weights = None,
+    by: Any = None,
     fixed: Fixed | None = None,
+    tied: Tied | None = None,
     method: str = "auto",
     key: Seed = None,
     batched: bool | Sequence[str] = False,
@@ -53,7 +57,7 @@ def posterior(
     """The posterior of the model's free parameters, with a verdict on its accuracy.
 
     Args:
-        model, data, weights, fixed, batched, missing: As for `jx.mle`.
+        model, data, weights, by, fixed, tied, batched, missing: As for `jx.mle`.
         prior: For each free parameter's name, or a tuple of names, any object with `log_prob`.
         method: "conjugate", "quadrature", "nuts" or "laplace". "auto" takes the first of the
             first three that applies and passes its checks.
@@ -83,7 +87,9 @@ def posterior(
         ("draws", draws, 20),
     ):
         check_count(name, count, least)
-    intake = intake_for(model, data, prior, batched, weights=weights, fixed=fixed, missing=missing)
+    intake = intake_for(
+        model, data, prior, batched, weights=weights, by=by, fixed=fixed, tied=tied, missing=missing
+    )
     result = solve(intake, method, key_data(key), restarts, chains, draws)
     announce(result)
     return result
@@ -93,6 +99,7 @@ def intake_for(model: Any, data: Any, prior: Any, batched: Any, **options: Any) 
     """The problems, in which the prior too may differ between the datasets."""
     mapped = [batched] if isinstance(batched, str) else batched
     own = isinstance(prior, BatchOfPriors) or (np.iterable(mapped) and "prior" in mapped)
+    labels = prior.labels if isinstance(prior, BatchOfPriors) else None
     prior = dict(prior) if isinstance(prior, Mapping) else prior
     pick = lambda rows: {
         name: jax.tree.map(lambda x: x[rows] if is_array(x) else x, entry)
@@ -103,11 +110,14 @@ def intake_for(model: Any, data: Any, prior: Any, batched: Any, **options: Any) 
         counts = {np.shape(x)[:1] for x in jax.tree.leaves(list(prior.values())) if is_array(x)}
         if len(counts) != 1 or counts == {()}:
             raise DataError("In a batch of priors, every parameter needs the same leading axis.")
-    intake = take_in(model, data, prior=pick(0) if own else prior, batched=batched, **options)
+    intake = take_in_groups(
+        model, data, prior=pick(0) if own else prior, batched=batched, **options
+    )
     check_priors(intake.batch.member(0).groups[0])
     if not own:
         return intake
     (count,), batch = counts.pop(), intake.batch
+    common_labels(labels, batch.labels)
     if intake.size not in (None, count):
         raise DataError(f"There are {count} priors for {intake.size} datasets.")
     owner = np.zeros(count, int) if batch.places is None else batch.places.group
@@ -215,7 +225,7 @@ def announce(result: Posterior) -> None:
         first = int(np.argmax(flagged))
         text = (
             f"{flagged.sum():,} of {len(result):,} posteriors need a look; see .status and "
-            f".message. The first is number {first}: {result.message[first]}"
+            f".message. The first is {member_name(result.labels, first)}: {result.message[first]}"
         )
     elif result.status == Status.NOT_FINITE:
         raise DataError(result.message)

@@ -24,6 +24,8 @@ from jaxest.core.problem import Problem
 class BatchOfPriors(dict):
     """Priors whose parameters have a leading axis, with an entry for each dataset."""
 
+    labels: Any = None  # of the groups that they belong to
+
 
 class Updated(eqx.Module):
     """The prior times the likelihood of earlier data, over their evidence. Nothing is lost."""
@@ -36,7 +38,8 @@ class Updated(eqx.Module):
         layout, values = self.problem.layout, jnp.asarray(self.problem.values)
         for name, part in zip(self.names, parts if len(self.names) > 1 else [parts], strict=True):
             values = values.at[layout.locate(name)].set(part)
-        return self.problem.objective(layout.unravel(values)) - self.log_evidence
+        params = layout.tie(layout.unravel(values), self.problem.constants)
+        return self.problem.objective(params) - self.log_evidence
 
 
 def updated_prior(answer: Answer, row: int) -> dict[Any, Updated]:

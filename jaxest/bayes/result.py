@@ -19,6 +19,7 @@ from jaxest.bayes.predictive import BatchOfPriors, Predictive, predictive, updat
 from jaxest.bayes.summaries import Ledger, Marginals, kind_of
 from jaxest.core.errors import DataError, EstimationWarning, check_count
 from jaxest.core.keys import key_data
+from jaxest.core.labels import Labels, require_labels
 from jaxest.core.layout import Layout
 from jaxest.core.tables import Page, Result, require, tidy
 from jaxest.estimate.solution import Status
@@ -30,6 +31,10 @@ class Quantity(Result):
 
     marginals: Marginals
     batched: bool
+
+    @property
+    def labels(self) -> Labels | None:  # type: ignore[override]
+        return self.marginals.problems.labels if self.batched else None
 
     def _lead(self, x: Any) -> Any:
         return x if self.batched else x[0]
@@ -277,7 +282,11 @@ class Posterior(Quantity):
         if answers and isinstance(answers[0], Conjugate) and (ledger.answer == 0).all():
             (term,) = live_terms(self.marginals.problems.groups[0])
             family = jax.tree.map(jax.device_put, answers[0].family(self._lead(ledger.row)))
-            return (BatchOfPriors if self.batched else dict)({term.key: family})
+            if not self.batched:
+                return {term.key: family}
+            priors = BatchOfPriors({term.key: family})
+            priors.labels = self.labels
+            return priors
         answer, rows = self._source("A prior from a posterior that is not conjugate")
         return updated_prior(answer, int(rows[0]))
 
@@ -325,7 +334,7 @@ class Posterior(Quantity):
         else:
             chains = lambda x: x.reshape(4, -1, *x.shape[1:])
             groups = {"posterior": {name: chains(x) for name, x in self.sample().items()}}
-        moving = [name for name, slot in self.layout.slots.items() if not slot.held.all()]
+        moving = [name for name, x in self.layout.unravel(self.layout.fixed).items() if not x.all()]
         return arviz.from_dict(groups | {"posterior": {n: groups["posterior"][n] for n in moving}})
 
     def __len__(self) -> int:
@@ -339,6 +348,10 @@ class Posterior(Quantity):
     def __getitem__(self, index: int) -> Posterior:
         ledger = Ledger(*(x[[range(len(self))[int(index)]]] for x in self._ledger))
         return Posterior(dataclasses.replace(self.marginals, ledger=ledger), False)
+
+    def group(self, label: Any) -> Posterior:
+        """The result of the group with this `label`: a tuple, if `by` named several columns."""
+        return self[require_labels(self.labels).index(label)]
 
     def __iter__(self) -> Iterator[Posterior]:
         return (self[index] for index in range(len(self)))

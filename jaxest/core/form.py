@@ -123,7 +123,7 @@ def analyse(recipe: Recipe) -> tuple[Form, int] | Exception:
     """The form and the size of its largest intermediate, or the error that tracing met."""
     skeleton, structure, leaves, *_ = recipe
     try:
-        if _is_built_in(skeleton):
+        if _is_built_in(skeleton) and is_built_in(recipe.fixed):
             return _built_in_form(recipe)
         hooks = recipe.trace()
         return _form(_Traces(recipe, hooks.fingerprint, hooks))

@@ -98,6 +98,7 @@ def trace_hooks(
         if blocks:
             readers["likelihood"], quadratic = _joint(blocks, of, assemble, row)
         found = [*readers.values(), *starts]
+        found += [trace(layout.tie, *numbers)] if layout.ties else []
         if not is_built_in(model):
             found += _others(model, layout, of, reading, readers, rows)
     parts = (traced.fingerprint for traced in found)

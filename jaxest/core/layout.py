@@ -17,6 +17,7 @@ from jaxest._runtime.tracing import is_array, namespace
 from jaxest.core.constraints import Constraint, real
 from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.model import Model
+from jaxest.core.restrictions import Tie, tied_elements, with_ties
 from jaxest.core.slot import Slot
 
 Params = dict[str, Array]
@@ -96,7 +97,13 @@ class Structure:
 
 
 class Layout:
-    """Where each parameter sits in two flat vectors: natural values and free coordinates."""
+    """Where each parameter sits in two flat vectors: natural values and free coordinates.
+
+    An element that is `held` has no free coordinate. It is either `fixed` or `tied`.
+    """
+
+    ties: tuple[Tie, ...] = ()
+    tied: Any = np.False_
 
     def __init__(
         self, model: Any, shapes: Mapping[str, tuple[int, ...]] | None = None, fixed: Iterable = ()
@@ -141,12 +148,28 @@ class Layout:
 
     def _hold(self, fixed: Iterable) -> None:
         held = np.zeros(self.size, bool)
-        for name in fixed:
-            held[self.locate(name, "fixed")] = True
-        for name, mask in self.unravel(held).items():
-            if mask.any() and name in self.unset:
-                raise DataError(f"{name} is fixed, so the model needs a value for it.")
+        for entry in fixed:
+            if isinstance(entry, Tie):
+                self.ties += (entry,)
+            else:
+                held[self.locate(entry, "fixed")] = True
+        self.tied = tied_elements(self, held)
+        for name, mask in self.unravel(held | self.tied).items():
             self.slots[name] = self.slots[name].holding(np.asarray(mask))
+
+    @property
+    def fixed(self) -> np.ndarray:
+        """Which elements are constants."""
+        return self.held & ~self.tied
+
+    @property
+    def restrictions(self) -> tuple[Any, ...]:
+        """The `fixed` argument that makes this layout again, ties included."""
+        return *(self.names[k] for k in np.flatnonzero(self.fixed)), *self.ties
+
+    def tie(self, params: Params, constants: Sequence[Any]) -> Params:
+        """The parameters, with the tied ones following the others."""
+        return with_ties(self, params, constants) if self.ties else params
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -283,7 +306,7 @@ class Layout:
     def natural(self, moved: Array, values: Array) -> Params:
         """The parameters in `moved`, with wholly fixed ones kept out of reach of derivatives."""
         params, held = self.unravel(moved), self.unravel(values)
-        return {n: held[n] if slot.held.all() else params[n] for n, slot in self.slots.items()}
+        return {n: held[n] if x.all() else params[n] for n, x in self.unravel(self.fixed).items()}
 
     def admits(self, values: Array) -> Array:
         """Whether each element meets its constraint. Only a fixed one may lie on a limit."""
@@ -298,7 +321,8 @@ class Layout:
             again = slot.constrain(free, value)
             tied = jnp.abs(again - value) <= 1e-6 * jnp.max(jnp.abs(value))
             checks[name] = inside & jnp.isfinite(free).all() & tied.all()
-        return jnp.concatenate([jnp.ones(0, bool), *(jnp.ravel(c) for c in checks.values())])
+        found = jnp.concatenate([jnp.ones(0, bool), *(jnp.ravel(c) for c in checks.values())])
+        return found | self.tied if self.ties else found
 
 
 def _joined(parts: Iterable[np.ndarray], dtype: type = bool) -> np.ndarray:

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.special import ndtri, stdtrit
+from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
 from jaxest._runtime.tracing import is_tracer, namespace
 from jaxest.core.errors import check_level
@@ -48,6 +48,13 @@ def t_quantile(level: float, df: Any) -> Any:
         df = jax.lax.stop_gradient(df)
         return jax.pure_callback(quantile, df, df, vmap_method="expand_dims")
     return quantile(df)
+
+
+def against_zero(value: Any, se: Any, lower: Any, upper: Any, df: Any = None) -> tuple[Any, Any]:
+    """Wald's z and its two-sided p-value; NaN for a constant, or if zero is not interior."""
+    with np.errstate(all="ignore"):
+        z = np.where((lower < 0) & (upper > 0) & (se > 0), np.divide(value, se), np.nan)
+    return z, 2 * (ndtr(-abs(z)) if df is None else stdtr(df, -abs(z)))
 
 
 def wald_interval(

@@ -149,6 +149,8 @@ def as_penalties(
             term = dataclasses.replace(term, fingerprint=term.traced())
         for position in term.positions:
             covered[position] += 1
+        if (covered * layout.tied).any():
+            raise DataError(f"{key} is tied, so it takes no prior. Give one to what it follows.")
         terms.append(term)
     if (covered > 1).any():
         raise DataError(f"{layout.names[int(np.argmax(covered))]} has more than one prior.")

@@ -152,7 +152,7 @@ class Problem(HoldsCode):
         return self.form.row_cost * (self.block if self.form.rowwise else 1)
 
     def params(self, free: Array) -> Params:
-        return self.layout.constrain(free, self.values)
+        return self.layout.tie(self.layout.constrain(free, self.values), self.constants)
 
     def model(self, params: Params) -> Any:
         return self.layout.build(params, self.constants)

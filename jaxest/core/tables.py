@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxest.core.labels import Labels, require_labels
+
 _MOST_ROWS = 60
 
 
@@ -35,13 +37,17 @@ class Page(NamedTuple):
     title: str
     table: Mapping[str, Sequence[Any]]
     notes: Sequence[str] = ()
+    most_rows: int = _MOST_ROWS
 
     def cells(self) -> list[list[str]]:
-        columns = [[name, *map(_cell, values[:_MOST_ROWS])] for name, values in self.table.items()]
+        columns = [
+            [str(name), *map(_cell, values[: self.most_rows])]
+            for name, values in self.table.items()
+        ]
         return [list(row) for row in zip(*columns, strict=True)]
 
     def all_notes(self) -> list[str]:
-        hidden = max((len(values) for values in self.table.values()), default=0) - _MOST_ROWS
+        hidden = max((len(values) for values in self.table.values()), default=0) - self.most_rows
         return [f"... and {hidden} more rows; to_frame() has them all."] * (hidden > 0) + [
             *self.notes
         ]
@@ -71,7 +77,25 @@ class Page(NamedTuple):
 
 
 class Result(abc.ABC):
-    """Gives a result its summary, its notebook view and its data frame."""
+    """Gives a result its summary, its notebook view and its data frame.
+
+    Attributes:
+        labels: Those of a batch's datasets, if they have any. They replace a table's numbers.
+    """
+
+    labels: Labels | None = None
+
+    @property
+    def groups(self) -> list[Any]:
+        """The label of each dataset, in the order of the leading axis."""
+        return list(require_labels(self.labels).values)
+
+    def _labelled(self, table: Mapping[str, Sequence[Any]]) -> Mapping[str, Sequence[Any]]:
+        return table if self.labels is None else self.labels.applied(table)
+
+    def _labelled_page(self) -> Page:
+        page = self._page()
+        return page._replace(table=self._labelled(page.table))
 
     @abc.abstractmethod
     def _page(self) -> Page: ...
@@ -81,20 +105,28 @@ class Result(abc.ABC):
 
     def summary(self) -> str:
         """The result as text for reading."""
-        return self._page().text()
+        return self._labelled_page().text()
 
     def to_frame(self) -> Any:
         """The result as a tidy pandas data frame."""
-        return require("pandas", "frames").DataFrame(dict(self._columns()))
+        return require("pandas", "frames").DataFrame(dict(self._labelled(self._columns())))
 
     def __str__(self) -> str:
         return self.summary()
 
     def _repr_html_(self) -> str:
-        return self._page().html()
+        return self._labelled_page().html()
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(self.summary())
+
+
+class FitResult(Result):
+    """A result that keeps the `fit` that it was made from."""
+
+    @property
+    def labels(self) -> Labels | None:  # type: ignore[override]
+        return self.fit.labels  # type: ignore[attr-defined]
 
 
 def tidy(names: Sequence[str], label: str = "parameter", **columns: Any) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from jaxest._types import Data, Fixed, Prior, Weights
 from jaxest.core.data.faults import describe_data
 from jaxest.core.data.intake import take_in
 from jaxest.core.errors import DataError
+from jaxest.core.labels import Labels, labels_field
 from jaxest.core.model import Model
 from jaxest.core.problem import Problem
 from jaxest.core.tables import Page, Result, tidy
@@ -34,6 +35,7 @@ class Checks(Result):
     hessian: Any
     is_maximum: Any
     names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    labels: Labels | None = labels_field()
 
     @property
     def determinant(self) -> Any:
@@ -74,7 +76,8 @@ def refuse_dense(size: int) -> None:
 
 def _derivatives(problem: Problem, values: Array, _: None) -> tuple[Array, ...]:
     layout = problem.layout
-    along = lambda point, basis: problem.expand(point, basis, lambda v: layout.natural(v, values))
+    chart = lambda moved: layout.tie(layout.natural(moved, values), problem.constants)
+    along = lambda point, basis: problem.expand(point, basis, chart)
     directions = jnp.asarray(layout.directions)
     local = along(values, directions)
     # The test that the solver applies: after a Newton step and a tiny push, in whitened
@@ -107,7 +110,7 @@ def checks_at(batch: Batch[Problem], values: Any) -> tuple[Checks, Any]:
         *found, valid = careful.map(_derivatives, members, stacked)
     gradient, hessian, peak = (x if values.ndim > 1 else x[0] for x in found)
     peak = peak & (valid if values.ndim > 1 else valid[0])
-    return Checks(gradient, hessian, peak, layout.free_names), valid
+    return Checks(gradient, hessian, peak, layout.free_names, batch.labels), valid
 
 
 def check(
@@ -137,8 +140,8 @@ def check(
         model, data, weights=weights, fixed=fixed, prior=prior, missing=missing, batched=batched
     )
     layout = batch.groups[0].layout
-    if layout.unset:
-        raise DataError(f"check needs a value for every parameter, and {layout.unset[0]} is unset.")
+    if unset := [name for name in layout.unset if not layout.slots[name].held.all()]:
+        raise DataError(f"check needs a value for every parameter, and {unset[0]} is unset.")
     values = batch.collect(lambda problem: problem.values, 1, size)
     checks, valid = checks_at(batch, values)
     if size is None and not tracing() and not valid[0]:

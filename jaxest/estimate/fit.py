@@ -14,8 +14,9 @@ from jaxest._runtime.tracing import is_tracer, namespace, tracing
 from jaxest.core.effects.problem import Mixed
 from jaxest.core.errors import listing
 from jaxest.core.hooks import changed
+from jaxest.core.labels import Labels, require_labels
 from jaxest.core.layout import Layout
-from jaxest.core.links import wald_interval
+from jaxest.core.links import against_zero, wald_interval
 from jaxest.core.problem import Problem
 from jaxest.core.tables import Page, Result, tidy
 from jaxest.estimate.checks import Checks, checks_at, refuse_dense
@@ -38,17 +39,10 @@ from jaxest.estimate.solution import (
     is_estimate,
     restarted,
 )
+from jaxest.estimate.source import GroupedSource, Source
 from jaxest.estimate.summary import page
 from jaxest.estimate.verdict.messages import describe
 from jaxest.optimize import thresholds as th
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Source:
-    """The data as the caller gave them, for columns that the likelihood does not read."""
-
-    data: Any
-    member: int | None = None  # for a fit picked from a batch, whose data these are
 
 
 def _objective_at(problem: Problem, values: Any) -> Any:
@@ -70,13 +64,17 @@ class Fit(Result):
     history: Any = None
     method: str = _static("maximum likelihood")
     errors: str = _static("the observed information")
-    source: Source | None = _static(None)
+    source: Source | GroupedSource | None = _static(None)
     sandwich: Sandwich | None = None
     optima: Optima | None = None
 
     @property
     def layout(self) -> Layout:
         return self.problems.groups[0].layout
+
+    @property
+    def labels(self) -> Labels | None:  # type: ignore[override]
+        return self.problems.labels
 
     @property
     def batched(self) -> bool:
@@ -165,7 +163,7 @@ class Fit(Result):
 
     @property
     def flat_se(self) -> Any:
-        xp, held = namespace(), self.layout.held
+        xp, held = namespace(), self.layout.fixed
         with np.errstate(all="ignore"):
             se = xp.sqrt(xp.where(held, 1, (self.dense.factor**2).sum(-1)))
         return xp.where(held, 0, xp.where(self._has_error, se, np.nan))
@@ -312,7 +310,7 @@ class Fit(Result):
         elif attempts is None:
             axis = self.solution.reason.ndim
             attempts = jax.tree.map(lambda x: namespace().expand_dims(x, axis), self.solution)
-        return Restarts(attempts, self.solution.objective, self.layout)
+        return Restarts(attempts, self.solution.objective, self.layout, self.labels)
 
     @property
     def restart_option(self) -> int | None:
@@ -374,8 +372,12 @@ class Fit(Result):
 
     def flat_conf_int(self, level: float) -> Any:
         """`conf_int` at this `level` as one array: (elements, 2), after a batch's axis."""
-        df = self.sandwich and self.sandwich.degrees_of_freedom(self.sandwich.factor)
-        return wald_interval(self.flat_params, self.flat_se, level, *self.layout.bounds, df)
+        return wald_interval(self.flat_params, self.flat_se, level, *self.layout.bounds, self._df)
+
+    @property
+    def _df(self) -> Any:
+        """Those of each element's t limits; None for normal limits."""
+        return self.sandwich and self.sandwich.degrees_of_freedom(self.sandwich.factor)
 
     def __len__(self) -> int:
         if not self.batched:
@@ -389,13 +391,17 @@ class Fit(Result):
         index = range(len(self))[int(index)]
         parts = self.solution, self.attempts, self.history, self.optima
         solution, attempts, history, optima = take(parts, index)
-        source = self.source and Source(self.source.data, index)
+        source = self.source and self.source.of(index, self.labels is not None)
         problems = self.problems.member(index)
         member = Fit(problems, solution, attempts, history, self.method, self.errors, source)
         member = dataclasses.replace(member, sandwich=take(self.sandwich, index), optima=optima)
         if index in self._messages:
             member.__dict__["_message"] = self._messages[index]
         return member
+
+    def group(self, label: Any) -> Fit:
+        """The fit of the group with this `label`: a tuple, if `by` named several columns."""
+        return self[require_labels(self.labels).index(label)]
 
     def __iter__(self) -> Iterator[Fit]:
         return (self[index] for index in range(len(self)))
@@ -422,10 +428,13 @@ class Fit(Result):
 
     def _columns(self) -> Mapping[str, Sequence[Any]]:
         limits = self.flat_conf_int(0.95)
+        z, p = against_zero(self.flat_params, self.flat_se, *self.layout.bounds, self._df)
         table = tidy(
             self.layout.names,
             estimate=self.flat_params,
             se=self.flat_se,
+            z=z,
+            p=p,
             lower=limits[..., 0],
             upper=limits[..., 1],
         )

@@ -9,15 +9,16 @@ import numpy as np
 
 from jaxest._runtime.batch import take
 from jaxest._runtime.tracing import tracing
-from jaxest._types import Data, Fixed, Prior, Seed, Weights
-from jaxest.core.data.intake import Intake, take_in
-from jaxest.core.data.snapshot import snapshot
+from jaxest._types import Data, Fixed, Prior, Seed, Tied, Weights
+from jaxest.core.data.grouping import take_in_groups
+from jaxest.core.data.intake import Intake
 from jaxest.core.errors import DataError, EstimationWarning, check_count
 from jaxest.core.keys import key_data
+from jaxest.core.labels import member_name
 from jaxest.core.model import Model
 from jaxest.estimate.effects.finish import finished, inexact
 from jaxest.estimate.effects.start import pooled_start
-from jaxest.estimate.fit import Fit, Source
+from jaxest.estimate.fit import Fit
 from jaxest.estimate.pipeline import Run
 from jaxest.estimate.search.rule import searched
 from jaxest.estimate.solution import (
@@ -29,6 +30,7 @@ from jaxest.estimate.solution import (
     all_regular,
     default_tolerance,
 )
+from jaxest.estimate.source import source_of
 from jaxest.estimate.summary import offer
 from jaxest.estimate.verdict.messages import impossible_rows
 
@@ -38,7 +40,9 @@ def mle(
     data: Data,
     *,
     weights: Weights = None,
+    by: Any = None,
     fixed: Fixed | None = None,
+    tied: Tied | None = None,
     prior: Prior | None = None,
     missing: str = "error",
     restarts: int | None = None,
@@ -58,13 +62,15 @@ def mle(
             A start that is set keeps its own, and the fit warns if it sees a higher one.
         data: An array, a dict or tuple of arrays, or a data frame, with rows on the first axis.
         weights: How often each row occurs, or the name of a column that says so.
-        fixed: Names such as "shape" or "beta[0]" to hold at the model's values.
+        by: A column's name, a list of them, or an array of labels. Each group gets its own fit.
+        fixed: Values by name, such as {"shape": 2.0}; or names to hold at the model's values.
+        tied: For a name such as "scale" or "beta[0]", the function of the model that it equals.
         prior: Distributions by name. The fit is then the posterior mode.
         missing: "drop" leaves out rows with NaN in a column that the model reads.
         restarts: One turns the search off. More are starts to add to it, kept in `fit.restarts`.
         key: A JAX key or an integer seed for the search and the restarts.
-        batched: True if the data and weights have a leading axis of datasets or are lists; or
-            which of "data", "model" and "weights" do.
+        batched: True if the data and weights have a leading axis of datasets or are lists, or
+            if the data are a dict of tables; or which of "data", "model" and "weights" do.
         max_iter: The most steps to take; 4,000 by default.
         tol: The distance from the maximum to stop within, in standard errors; 1e-6 by default.
         progress: Whether to show a bar. By default one appears after two seconds.
@@ -81,9 +87,9 @@ def mle(
         DataError: If the data, the weights, the start or a name cannot be used.
         ModelError: If the model's code cannot be traced, or lacks a likelihood.
     """
-    intake = take_in(
-        model, data, weights=weights, fixed=fixed, prior=prior, missing=missing, batched=batched,
-        nodes=nodes, reml=reml,
+    intake = take_in_groups(
+        model, data, weights=weights, by=by, fixed=fixed, tied=tied, prior=prior, missing=missing,
+        batched=batched, nodes=nodes, reml=reml,
     )  # fmt: skip
     run = prepare(
         intake, restarts, key, MAX_ITER if max_iter is None else max_iter, tol, progress, optimizer
@@ -135,7 +141,7 @@ def assemble(intake: Intake, run: Run, solution: Solution, method: str, history:
     optima = run.optima
     if intake.size is None:
         best, attempts, history, optima = take((best, attempts, history, optima), 0)
-    source = None if tracing() else Source(snapshot(intake.data, intake.copies))
+    source = None if tracing() else source_of(intake)
     return finished(Fit(batch, best, attempts, history, method, source=source, optima=optima))
 
 
@@ -146,9 +152,9 @@ def announce(fit: Fit) -> Fit:
     parts = [] if all_regular(fit.solution) else [_irregularity(fit)]
     parts += [text for text in inexact(fit) if text not in " ".join(parts)]
     if np.any(improvable := fit.improvable):
-        first = int(np.argmax(improvable))
+        first = member_name(fit.labels, int(np.argmax(improvable)))
         parts.append(
-            f"In {improvable.sum():,} of the fits, the first being number {first}, the start led "
+            f"In {improvable.sum():,} of the fits, the first being {first}, the start led "
             "to a lower maximum than another that was found. See .improvable and .better."
             if fit.batched
             else offer(fit)
@@ -162,7 +168,8 @@ def _irregularity(fit: Fit) -> str:
     if fit.batched:
         first = int(np.argmax(fit.status != Status.MAXIMUM))
         counts = ", ".join(f"{count:,} {name}" for name, count in fit.status_counts().items())
-        return f"Not every fit is a regular maximum: {counts}. See .status, and .message[{first}]."
+        why = f".group({fit.groups[first]!r}).message" if fit.labels else f".message[{first}]"
+        return f"Not every fit is a regular maximum: {counts}. See .status, and {why}."
     if fit.solution.reason in (Reason.BAD_DATA, Reason.BAD_START):
         raise DataError(fit.message)
     if fit.solution.reason == Reason.NO_VALUE and (

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxest._runtime.tracing import namespace
+from jaxest.core.labels import Labels
 from jaxest.core.layout import Layout
 from jaxest.core.tables import Page, Result
 from jaxest.estimate.optima import Optima
@@ -26,6 +27,7 @@ class Restarts(Result):
     attempts: Solution | Optima
     best: Any
     layout: Layout
+    labels: Labels | None = None
 
     @property
     def loglik(self) -> Any:

@@ -159,7 +159,7 @@ def moved(
     xp, (values, factor, penalty) = namespace(), natural(problem, free, basis)
     reason = choose(among(old.reason, Reason.BAD_DATA, Reason.BAD_START), old.reason, reason)
     objective = choose(among(reason, Reason.BAD_DATA), np.nan, objective).astype(values.dtype)
-    regular = among(reason, Reason.PEAK) | per_problem(problem.layout.held, free)
+    regular = among(reason, Reason.PEAK) | per_problem(problem.layout.fixed, free)
     return old._replace(
         free=free,
         values=choose(among(reason, Reason.BAD_START), old.values, values),

@@ -40,13 +40,18 @@ def _filled(problem: Problem, key: Array) -> Array:
     layout = problem.layout
     given = layout.unravel(problem.values)
     params = given | {n: problem.params(jnp.zeros(layout.free_size))[n] for n in layout.unset}
-    model = layout.build(given | dict.fromkeys(layout.unset), problem.constants)
+    fixed = layout.unravel(layout.fixed)
+    unset = [name for name in layout.unset if not fixed[name].all()]
+    model = layout.build(given | dict.fromkeys(unset), problem.constants)
     if model.defines("start"):
         proposed = started(model, _typical_rows(problem), key)
         for name in [n for n in proposed if n in layout.unset or model.revises_start]:
             # Degenerate data can push a proposal onto a limit, such as a scale of zero.
-            usable = jnp.isfinite(layout.slots[name].unconstrain(proposed[name])).all()
-            params[name] = jnp.where(usable, proposed[name], params[name])
+            slot, value = layout.slots[name], proposed[name]
+            if fixed[name].any() and not slot.constraint.elementwise:  # it must leave them room
+                value = slot.constrain(slot.unconstrain(value), given[name])
+            usable = jnp.isfinite(slot.unconstrain(value)).all()
+            params[name] = jnp.where(usable, value, params[name])
     return jnp.where(layout.held, problem.values, layout.ravel(params))
 
 
@@ -71,6 +76,8 @@ def begin(problem: Problem, number: Array, settings: Settings) -> Solution:
     if settings.restarts and problem.form.restarts == 1:  # else its own starts differ
         repeated = (number > 0) & (values == fill(0)).all()
         free = jnp.where(repeated, _scattered(problem, free, key(number)), free)
+    if layout.ties:
+        values = layout.ravel(layout.tie(layout.unravel(values), problem.constants))
     reason = jnp.where(layout.admits(values).all(), Reason.UNFINISHED, Reason.BAD_START)
     reason = jnp.where(problem.data_are_valid(layout.unravel(values)), reason, Reason.BAD_DATA)
     unknown, marks = jnp.full((), jnp.nan), jnp.zeros(layout.size, jnp.int8)

@@ -6,10 +6,12 @@ import numpy as np
 
 from jaxest.core.data.faults import count_missing
 from jaxest.core.effects.problem import Mixed
+from jaxest.core.errors import listing
 from jaxest.core.tables import Page, tidy
 from jaxest.estimate.effects.accuracy import method_of
 from jaxest.estimate.optima import REFUSED
 from jaxest.estimate.restarts import Restarts
+from jaxest.estimate.solution import Status
 
 if TYPE_CHECKING:
     from jaxest.estimate.fit import Fit
@@ -25,7 +27,7 @@ def page(fit: Fit) -> Page:
         errors = "Standard errors are formed on first use of .se."
     else:
         table = dict(fit._columns())
-        table["se"] = np.where(fit.layout.held, "fixed", table["se"].astype(object))
+        table["se"] = np.where(fit.layout.fixed, "fixed", table["se"].astype(object))
         table["95% lower"], table["95% upper"] = table.pop("lower"), table.pop("upper")
         errors = f"Standard errors from {fit.errors}."
     notes = [
@@ -34,6 +36,8 @@ def page(fit: Fit) -> Page:
         errors,
         *fit.withheld_errors(),
     ]
+    if tied := [fit.layout.names[k] for k in np.flatnonzero(fit.layout.tied)]:
+        notes.append(f"Tied to the others, with errors by the delta method: {listing(tied)}.")
     if fit.problems.groups[0].form.accepts_missing:
         notes += count_missing(fit.problems.groups[0])
     if isinstance(problem := fit.problems.groups[0], Mixed):
@@ -55,6 +59,11 @@ def _search_notes(fit: Fit) -> list[str]:
 def _batch_page(fit: Fit, title: str) -> Page:
     converged = np.asarray(fit.converged)
     counts = ", ".join(f"{count:,} {name}" for name, count in fit.status_counts().items())
+    if fit.labels is not None:
+        found = dict(zip(fit.layout.names, np.asarray(fit.flat_params).T, strict=True))
+        status = [Status(code).name for code in fit.status]
+        each = {"dataset": range(len(fit)), **found, "observations": fit.nobs, "status": status}
+        return Page(f"{title}, {len(fit):,} groups", each, [f"{counts}."])
     if not converged.any():
         return Page(f"{title}, {len(fit):,} datasets", {}, [f"{counts}."])
     estimates = np.ma.masked_invalid(np.asarray(fit.flat_params)[converged])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxest.core.errors import DataError, listing
+from jaxest.core.labels import Labels, common_labels
 from jaxest.core.problem import Problem
 from jaxest.core.tables import Page, Result, tidy
 from jaxest.estimate.criteria import Criteria
@@ -39,9 +40,7 @@ def compare(fits: Any, *more: Fit) -> Comparison:
         require_fit(fit, "compare")
     for fit in found[1:]:
         require_same_data(found[0], fit)
-    names = [fit.layout.title for fit in found]
-    names = [f"{name} ({k})" if names.count(name) > 1 else name for k, name in enumerate(names)]
-    names = list(fits) if isinstance(fits, Mapping) else names
+    names = model_names(fits, found)
     # The height at which a failed fit stopped says nothing of its model.
     loglik = np.stack([np.where(has_estimate(fit), fit.loglik, np.nan) for fit in found], -1)
     if np.isnan(loglik).any():
@@ -54,7 +53,7 @@ def compare(fits: Any, *more: Fit) -> Comparison:
     nobs = np.max([fit.solution.nobs for fit in found], 0)
     sizes, unit = np.stack([fit.degrees_of_freedom for fit in found], -1), common_unit(found)
     status = np.stack([fit.status for fit in found], -1)
-    return Comparison(names, sizes, loglik / unit[..., None], nobs / unit, status)
+    return Comparison(names, sizes, loglik / unit[..., None], nobs / unit, status, found[0].labels)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -66,6 +65,7 @@ class Comparison(Result):
     loglik: np.ndarray
     nobs: np.ndarray
     status: np.ndarray
+    labels: Labels | None = None
 
     @property
     def _criteria(self) -> Criteria:
@@ -127,6 +127,14 @@ class Comparison(Result):
         return Page(f"Models compared on {len(self.loglik):,} datasets", table)
 
 
+def model_names(given: Any, fits: Sequence[Any]) -> list[Any]:
+    """The keys, if the `fits` were `given` in a dict; or else their titles, made distinct."""
+    if isinstance(given, Mapping):
+        return list(given)
+    names = [fit.layout.title for fit in fits]
+    return [f"{name} ({k})" if names.count(name) > 1 else name for k, name in enumerate(names)]
+
+
 def _above_least(scores: np.ndarray) -> np.ndarray:
     return scores - np.fmin.reduce(scores, -1, keepdims=True)
 
@@ -136,6 +144,7 @@ def require_same_data(one: Fit, other: Fit) -> None:
     sizes = [len(fit) if fit.batched else None for fit in (one, other)]
     if sizes[0] != sizes[1]:
         raise DataError("The fits are to different data: they are batches of different sizes.")
+    common_labels(one.labels, other.labels)
     require_same_observations(_datasets(one), _datasets(other))
 
 

@@ -11,7 +11,8 @@ from jaxest._runtime.tracing import is_tracer, namespace, tracing
 from jaxest._types import Targets, Values
 from jaxest.core.constraints import Constraint
 from jaxest.core.errors import listing
-from jaxest.core.links import wald_interval
+from jaxest.core.labels import Labels, labels_field
+from jaxest.core.links import against_zero, wald_interval
 from jaxest.core.tables import Page, Result, tidy
 from jaxest.estimate import sandwich
 from jaxest.estimate.fit import Fit
@@ -53,7 +54,7 @@ def derive_quantity(fit: Fit, quantity: Quantity, constraint: Constraint | None 
         if not is_tracer(value) and ((value < lower) | (value > upper)).any():
             raise ValueError(f"The constraint says that the result is {constraint}, but it is not.")
         shape = dataclasses.replace(shape, lower=lower, upper=upper)
-    return Derived(linear, shape, fit.errors)
+    return Derived(linear, shape, fit.errors, fit.labels)
 
 
 @jax.tree_util.register_dataclass
@@ -64,6 +65,8 @@ class Derived(Result):
     linear: Linear
     shape: Shape = dataclasses.field(metadata={"static": True})
     errors: str = dataclasses.field(metadata={"static": True})
+    labels: Labels | None = labels_field()
+    title: str = dataclasses.field(default="Derived quantities", metadata={"static": True})
 
     @property
     def value(self) -> Any:
@@ -113,6 +116,8 @@ class Derived(Result):
     def _columns(self) -> Mapping[str, Sequence[Any]]:
         lower, upper = np.moveaxis(self.flat_conf_int(0.95), -1, 0)
         columns = {"estimate": self.linear.value, "se": self.flat_se}
+        rest = self.shape.lower, self.shape.upper, self.linear.df
+        columns["z"], columns["p"] = against_zero(self.linear.value, self.flat_se, *rest)
         return tidy(self.names, "quantity", **columns, lower=lower, upper=upper)
 
     def withheld_errors(self) -> list[str]:
@@ -139,7 +144,7 @@ class Derived(Result):
         return notes + self.withheld_errors()
 
     def _page(self) -> Page:
-        return Page("Derived quantities", at_95(self._columns()), self._notes())
+        return Page(self.title, at_95(self._columns()), self._notes())
 
 
 def at_95(table: Mapping[str, Any]) -> dict[str, Any]:

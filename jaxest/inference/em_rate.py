@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxest.core.errors import DataError, ModelError
+from jaxest.core.labels import Labels, labels_field
 from jaxest.core.layout import Layout
 from jaxest.core.problem import Problem
 from jaxest.core.tables import Page, Result, tidy
@@ -53,7 +54,9 @@ def em_rate(fit: Fit) -> EMRate:
             "A written m_step knows nothing of fixed or prior; if there is neither, run jx.audit."
         )
     valid = (regular & (step < _STILL) & np.isfinite(jacobian).all((-1, -2)))[..., None, None]
-    return EMRate(np.where(valid, jacobian, np.nan), np.asarray(fit.dense.factor), fit.layout)
+    return EMRate(
+        np.where(valid, jacobian, np.nan), np.asarray(fit.dense.factor), fit.layout, fit.labels
+    )
 
 
 def _linearise(problem: Problem, solution: Solution, _: None) -> tuple[Array, Array]:
@@ -84,6 +87,7 @@ class EMRate(Result):
     whitened: np.ndarray  # the Jacobian, in coordinates in which the covariance is the identity
     factor: np.ndarray
     layout: Layout = dataclasses.field(metadata={"static": True})
+    labels: Labels | None = labels_field()
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from jaxest.core.errors import DataError, EstimationWarning, ModelError
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import is_estimate
 
-_NEED_NO_CODE = ("compare", "lr_test")  # the fits of a model before and after an edit may meet
+_NEED_NO_CODE = ("compare", "lr_test", "table")  # fits from before and after an edit may meet
 
 
 def has_estimate(fit: Fit) -> Any:

@@ -14,6 +14,7 @@ from jaxest._types import Data, Numeric, PyTree, Seed
 from jaxest.core.data.intake import Intake
 from jaxest.core.errors import DataError, check_count, listing
 from jaxest.core.keys import key_data
+from jaxest.core.labels import Labels
 from jaxest.core.layout import Layout
 from jaxest.core.problem import Problem
 from jaxest.core.tables import Page, Result
@@ -42,6 +43,7 @@ class HypothesisTest(Result):
     null: str
     notes: Sequence[str] = ()
     null_statistics: np.ndarray | None = None
+    labels: Labels | None = None
 
     @property
     def pvalue(self) -> Any:
@@ -61,9 +63,9 @@ class HypothesisTest(Result):
         return Page(self.title, table, [f"The null distribution is {self.null}.", *self.notes])
 
 
-def _chi_square(title: str, statistic: Any, df: Any) -> HypothesisTest:
+def _chi_square(title: str, statistic: Any, df: Any, labels: Labels | None) -> HypothesisTest:
     statistic, df = np.asarray(statistic)[()], int(np.max(df)) if np.ptp(df) == 0 else df
-    return HypothesisTest(title, statistic, df, chdtrc(df, statistic), _name_of(df))
+    return HypothesisTest(title, statistic, df, chdtrc(df, statistic), _name_of(df), labels=labels)
 
 
 def _name_of(df: Any) -> str:
@@ -114,7 +116,7 @@ def lr_test(
             raise DataError(text)
         caution(f"{text} The statistic is NaN in {worse.sum():,} datasets.")
     statistic = np.where(worse, np.nan, 2 * np.maximum(gain, 0) / common_unit([small, large]))
-    test = _chi_square("Likelihood-ratio test", statistic, df)
+    test = _chi_square("Likelihood-ratio test", statistic, df, small.labels or large.labels)
     if bootstrap:
         replicates = 999 if bootstrap is True else bootstrap
         check_count("bootstrap", replicates)
@@ -249,7 +251,7 @@ def wald_test(fit: Fit, hypothesis: PyTree, value: Numeric = 0.0) -> HypothesisT
             else "The restrictions have a singular covariance: one follows from the others, or "
             "there are no more clusters than restrictions."
         )
-    test = _chi_square("Wald test", statistic, len(shape.names))
+    test = _chi_square("Wald test", statistic, len(shape.names), fit.labels)
     test = test if linear.df is None else _hotelling(test, linear.df)
     return dataclasses.replace(test, notes=[f"The covariance is from {fit.errors}."])
 
@@ -282,11 +284,11 @@ def score_test(fit: Fit, names: str | Sequence[str] | None = None) -> Hypothesis
     caution_if_robust(fit, "score_test")
     layout = fit.layout
     freed = (
-        layout.held
+        layout.fixed
         if names is None
         else np.isin(np.arange(layout.size), quantity_of(fit, names).positions)
     )
-    if not freed.any() or (freed & ~layout.held).any():
+    if not freed.any() or (freed & ~layout.fixed).any():
         raise DataError(
             "A score test frees parameters that the fit held fixed. Fit the null hypothesis "
             "with fixed=[...], and name only those."
@@ -305,7 +307,7 @@ def score_test(fit: Fit, names: str | Sequence[str] | None = None) -> Hypothesis
             "A score test needs an interior fit at which the larger model's observed information "
             "is positive definite, and this is not one. Fit the larger model and use jx.lr_test."
         )
-    return _chi_square("Score test", statistic, directions.shape[1] - layout.free_size)
+    return _chi_square("Score test", statistic, directions.shape[1] - layout.free_size, fit.labels)
 
 
 @functools.cache
@@ -314,9 +316,10 @@ def _expansion(moving: tuple[bool, ...]) -> Any:
         layout = problem.layout
         moves, still = layout.unravel(np.array(moving)), layout.unravel(solution.values)
         # What stays fixed is kept out of reach of derivatives, which it may not have.
-        chart = lambda v: {
+        moved = lambda v: {
             n: x if moves[n].any() else still[n] for n, x in layout.unravel(v).items()
         }
+        chart = lambda v: layout.tie(moved(v), problem.constants)
         return problem.expand(solution.values, directions, chart)
 
     return expansion

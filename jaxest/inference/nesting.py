@@ -18,7 +18,7 @@ def null_limits(small: Fit, large: Fit) -> list[str]:
     """The free elements of `large` that are on a limit under the null hypothesis `small`."""
     layout, (lower, upper) = small.layout, small.layout.bounds
     values = stacked(small, small.solution.values)
-    on_limit = np.flatnonzero(layout.held & ((values == lower) | (values == upper)).all(0))
+    on_limit = np.flatnonzero(layout.fixed & ((values == lower) | (values == upper)).all(0))
     freed = [layout.names[k] for k in on_limit if layout.names[k] in large.names]
     return freed or _limiting_family(small, large)
 

@@ -47,17 +47,22 @@ def _as_read(fit: Fit, data: Any) -> Any:
     return np.column_stack([columns[name] for name in names_of(data)])
 
 
+def distinct_members(fit: Fit) -> list[int]:
+    """One member of a batch for each way in which its models may encode data."""
+    first = first_model(fit)
+    if not (fit.batched and _constants(first) and first.defines("prepare_data")):
+        return [0]
+    constants = [np.asarray(x) for x in _constants(fit.model)]
+    return list({b"".join(x[k].tobytes() for x in constants): k for k in range(len(fit))}.values())
+
+
 def encoded_rows(fit: Fit, data: Any, cast: Callable[[Any], Any]) -> Any:
     """New data as each of the fit's models prepares them. `cast` makes rows of prepared data."""
     data, first = collected(data), first_model(fit)
     rows = lambda model: cast(_as_read(fit, model.prepare_data(data)[1]))
-    if not (fit.batched and _constants(first) and first.defines("prepare_data")):
+    if len(chosen := distinct_members(fit)) == 1:
         return rows(first)
     constants = [np.asarray(x) for x in _constants(fit.model)]
-    members = {b"".join(x[k].tobytes() for x in constants): k for k in range(len(fit))}
-    if len(members) == 1:
-        return rows(first)
-    chosen = list(members.values())
     stacked = jax.tree.map(lambda *x: np.stack(x, 1), *(rows(fit[k].model) for k in chosen))
     length = len(jax.tree.leaves(stacked)[0])
     for_each_row = lambda x: np.broadcast_to(x[chosen], (length, *x[chosen].shape))

@@ -20,7 +20,7 @@ from jaxest.core.keys import key_data, key_for
 from jaxest.core.links import t_quantile
 from jaxest.core.problem import Problem
 from jaxest.core.simulate import draw
-from jaxest.core.tables import Page, Result, tidy
+from jaxest.core.tables import FitResult, Page, tidy
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Mark, Solution, among
 from jaxest.inference.derived import Derived, at_95, derive_quantity
@@ -51,13 +51,8 @@ def predict(fit: Fit, data: Data = None, fn: RowFn | None = None) -> Prediction:
         DataError: If a single fit reached no maximum, or the rows are lacking or cannot be used.
     """
     require_estimate(fit, "predict")
-    model = first_model(fit)
-    if fn is None and not model.defines("expected_value"):
-        raise ModelError(
-            f"{fit.layout.title} does not say what to predict. Define expected_value(row), "
-            "or pass fn, as in jx.predict(fit, data, lambda model, row: ...)."
-        )
-    cast = functools.partial(_rows, fit)
+    require_prediction(fit, fn, "jx.predict(fit, data, lambda model, row: ...)")
+    cast = functools.partial(cast_rows, fit)
     if data is not None:
         rows = encoded_rows(fit, data, cast)
     elif fit.batched or fit.source is None or fit.source.member is not None:
@@ -70,11 +65,24 @@ def predict(fit: Fit, data: Data = None, fn: RowFn | None = None) -> Prediction:
     return prediction
 
 
-def _rows(fit: Fit, data: Any) -> Any:
-    """The data with one length, and with the types and row shapes that the fit read them in."""
+def require_prediction(fit: Fit, fn: RowFn | None, example: str) -> None:
+    """Refuse a model that has no mean, unless `fn` stands in for it."""
+    if fn is None and not first_model(fit).defines("expected_value"):
+        raise ModelError(
+            f"{fit.layout.title} does not say what to predict. Define expected_value(row), "
+            f"or pass fn, as in {example}."
+        )
+
+
+def cast_rows(fit: Fit, data: Any, real: Any = None) -> Any:
+    """The data with one length, and with the types and row shapes that the fit read them in.
+
+    The column `real` holds floats even so.
+    """
     form = fit.problems.groups[0].form
     paths = jax.tree.flatten_with_path(jax.tree.unflatten(form.structure, range(len(form.leaves))))
     known = {path: form.leaves[k] for path, k in paths[0] if k in form.used and form.rowwise}
+    known.pop((jax.tree_util.DictKey(real),), None)
 
     def cast(path: Any, column: Any) -> np.ndarray:
         like = known.get(path, Column(np.shape(column)[1:], float))
@@ -100,7 +108,7 @@ def _rows(fit: Fit, data: Any) -> Any:
     return jax.tree.map(lambda x: np.broadcast_to(x, (max(lengths), *x.shape[1:])), rows)
 
 
-def _at_row(fn: Any, model: Any, row: Any) -> Array:
+def at_row(fn: Any, model: Any, row: Any) -> Array:
     row = own_row(model, row)
     try:
         return jnp.asarray(model.expected_value(row) if fn is None else fn(model, row), float)
@@ -110,12 +118,12 @@ def _at_row(fn: Any, model: Any, row: Any) -> Array:
         ) from None
 
 
-class Prediction(Result):
+class Prediction(FitResult):
     """`value` and `se` have an axis of rows, after a batch's axis."""
 
     def __init__(self, fit: Fit, rows: Any, fn: Any) -> None:
         self.fit, self._rows, self._request = fit, rows, Request(fn)
-        at_rows = lambda model: jax.vmap(functools.partial(_at_row, fn, model))(rows)
+        at_rows = lambda model: jax.vmap(functools.partial(at_row, fn, model))(rows)
         quantity = quantity_of(fit, {"row": at_rows})
         if quantity.stepwise and fn is None and is_built_in(first_model(fit)):
             quantity = quantity._replace(stepwise=False)  # their means have exact derivatives
@@ -125,7 +133,7 @@ class Prediction(Result):
 
     def _trace(self) -> Traced:
         fn, layout = self._request.get(), self.fit.layout
-        flat = lambda params, constants, row: _at_row(
+        flat = lambda params, constants, row: at_row(
             fn, layout.build(params, constants), row
         ).ravel()
         function = Traced.of(flat, *arguments(self.fit), take(self._rows, 0))

@@ -118,9 +118,13 @@ def _traced(fit: Fit, entries: dict[str, Any], several: bool) -> Quantity:
     function = Traced.of(flat, *arguments(fit))
     far = np.full(sum(x.size for x in results.values()), np.inf)
     shape = Shape({name: x.shape for name, x in results.items()}, several, -far, far)
-    jaxpr = function.code.jaxpr  # its first inputs are the parameters
-    stepwise = takes_steps(jaxpr, [k < len(layout.slots) for k in range(len(jaxpr.invars))])
-    return Quantity(shape, np.arange(len(far)), function, stepwise)
+    return Quantity(shape, np.arange(len(far)), function, is_stepwise(fit, function))
+
+
+def is_stepwise(fit: Fit, function: Traced) -> bool:
+    """Whether a function of the parameters and more has operations that derivatives cannot see."""
+    jaxpr = function.code.jaxpr
+    return takes_steps(jaxpr, [k < len(fit.layout.slots) for k in range(len(jaxpr.invars))])
 
 
 def arguments(fit: Fit) -> tuple[Any, Any]:
@@ -167,7 +171,7 @@ def differentiate(problem: Problem, values: Array, function: Traced) -> tuple[Ar
     mode = mode_for(function.operations)
     backward = is_reverse(mode) or (mode == "mixed" and 4 * value.size < layout.size)
     gradient = (jax.jacrev if backward else jax.jacfwd)(at)(values)
-    return value, jnp.where(layout.held, 0, gradient)
+    return value, jnp.where(layout.fixed, 0, gradient)
 
 
 def information_factor(problem: Problem, solution: Solution, _: None = None) -> Array:

@@ -94,6 +94,7 @@ def cluster_codes(fit: Fit, clusters: Any, lengths: list[int], live: Any = None)
         if found.shape != (length,):
             raise DataError(
                 f"clusters has shape {found.shape}, but needs one label for each of {length} rows."
+                + " For groups, give the name of a column of the table." * bool(fit.labels)
             )
         counted = np.ones(length, bool) if live is None else live(k)[:length]
         if len(unlabelled := np.flatnonzero(counted & (found < 0))):

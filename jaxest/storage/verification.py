@@ -178,7 +178,7 @@ def _trace(problem: Problem, passed: Any) -> None:
     params = {n: None if n in layout.unset else np.zeros(x.shape) for n, x in layout.slots.items()}
     ranked = zip(problem.constants, layout.constant_ranks, strict=True)
     model = layout.build(params, [x[(0,) * (np.ndim(x) - rank)] for x, rank in ranked])
-    fixed = tuple(layout.names[k] for k in np.flatnonzero(layout.held))
+    fixed = layout.restrictions
     skeleton = Skeleton.of(*jax.tree.flatten(model))
     recipe, fingerprint = Recipe(skeleton, form.structure, form.leaves, fixed, problem.rows), None
     if not _is_absent(layout):

@@ -131,7 +131,12 @@ def _procedure(fit: Fit) -> Estimator:
     problem, layout = fit.problems.groups[0], fit.layout
     unset: dict[str, Any] = dict.fromkeys(layout.unset)
     start = problem.model(layout.unravel(problem.values) | unset)
-    options: dict[str, Any] = {"fixed": [layout.names[k] for k in np.flatnonzero(layout.held)]}
+    fixed = {layout.names[k]: float(problem.values[k]) for k in np.flatnonzero(layout.fixed)}
+    # The start holds the values that were set in the model.
+    named = any(layout.fixed[layout.locate(name)].any() for name in unset)
+    options: dict[str, Any] = {"fixed": fixed if named else list(fixed)}
+    if layout.ties:
+        options["tied"] = {tie.name: tie.fn for tie in layout.ties}
     if problem.penalties:
         options["prior"] = {term.key: term.distribution for term in problem.penalties}  # type: ignore[attr-defined]
     if (restarts := fit.restart_option) is not None:

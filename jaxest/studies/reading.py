@@ -80,7 +80,7 @@ def _from_fit(fit: Fit, request: Request) -> Outcome:
         value, se = value | derived.value, se | derived.se
         limits = derived.conf_int(level=level)
     if request.interval == "profile":
-        free = [name for name, slot in fit.layout.slots.items() if not slot.held.all()]
+        free = [name for name, x in fit.layout.unravel(fit.layout.fixed).items() if not x.all()]
         limits = profile(fit, free).conf_int(level=level) if free else {}
         limits |= profile(fit, request.targets).conf_int(level=level) if request.targets else {}
     else:
@@ -109,7 +109,7 @@ def _outcome(found: Estimate, status: Any, layout: Layout | None, truth: Truth) 
         if name not in labels and name in truth.labels and truth.values[name].shape == shape:
             own = truth.labels[name]
         if layout and name in layout.slots:
-            keep = ~np.ravel(layout.slots[name].held)
+            keep = ~np.ravel(layout.fixed[layout.locate(name)])
         limits = np.broadcast_to(found.interval.get(name, np.nan), (*value.shape, 2))
         parts = value, found.se.get(name, np.nan), limits[..., 0], limits[..., 1]
         columns.append([np.broadcast_to(x, value.shape).reshape(count, -1)[:, keep] for x in parts])

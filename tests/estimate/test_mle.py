@@ -196,7 +196,7 @@ def test_a_fit_pickles_and_reads_well():
     assert_same_fit(copy, fit)
     assert copy.summary() == fit.summary()
     assert copy.model.shape == fit.params["shape"]
-    assert fit.to_frame().columns.tolist() == ["parameter", "estimate", "se", "lower", "upper"]
+    assert list(fit.to_frame()) == ["parameter", "estimate", "se", "z", "p", "lower", "upper"]
     with pytest.raises(ValueError, match=r"level=0\.95"):
         fit.conf_int(level=95)
 

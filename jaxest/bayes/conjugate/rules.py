@@ -84,7 +84,7 @@ def live_terms(problem: Problem) -> list[Any]:
 def find_rule(problem: Problem) -> Rule | None:
     """The newest rule that fits."""
     layout, terms = problem.layout, live_terms(problem)
-    if len(terms) != 1 or not problem.form.rowwise:
+    if len(terms) != 1 or layout.ties or not problem.form.rowwise:
         return None
     if any(layout.held[where].any() for where in terms[0].positions):
         return None

@@ -24,6 +24,7 @@ from jaxest.core.layout import Skeleton
 from jaxest.core.model import Model
 from jaxest.core.prior import as_penalties
 from jaxest.core.problem import Problem
+from jaxest.core.restrictions import restrictions, with_fixed
 
 _MAPPABLE = ("data", "model", "weights")
 
@@ -50,6 +51,7 @@ def take_in(
     *,
     weights: Any = None,
     fixed: Any = None,
+    tied: Any = None,
     prior: Mapping[Any, Any] | None = None,
     missing: str = "error",
     batched: bool | str | Sequence[str] = False,
@@ -58,7 +60,7 @@ def take_in(
     reml: bool = False,
 ) -> Intake:
     """`as_given` keeps even a row model's data unpadded, for methods that see all of them."""
-    mapped = _mapped(batched, weights)
+    mapped = mapped_parts(batched, weights)
     if missing not in ("error", "raise", "drop", None):
         raise ValueError(f"missing must be 'error' or 'drop', and is {missing!r}.")
     if "model" in mapped and isinstance(model, (list, tuple)):
@@ -91,8 +93,8 @@ def take_in(
     leaves = [np.float64(x) if type(x) is float else x for x in leaves]
     sizes = {"model": model_count(leaves)} if "model" in mapped else {}
     skeleton = Skeleton.of(leaves, structure, len(sizes))
-    fixed = () if fixed is None else (fixed,) if isinstance(fixed, str) else _names(fixed)
-    reader = Reader(skeleton, fixed, rowwise, int("data" in mapped and not ragged), {})
+    held = restrictions(fixed, tied)
+    reader = Reader(skeleton, held, rowwise, int("data" in mapped and not ragged), {})
     take = lambda data, weights: _table(reader, data, weights, "weights" in mapped, as_given)
 
     if ragged:
@@ -124,12 +126,13 @@ def take_in(
         else:
             table, length = divided(table, mesh, missing == "drop", leaves)
         values, constants = table.form.layout.split(leaves, lead)
+        values = with_fixed(table.form.layout, values, fixed)
         problem = Problem(
             values, constants, tuple(table.columns), table.weights, length,
             as_penalties(prior, table.form.layout), table.form,
             shards=1 if mesh is None else mesh.size,
         )  # fmt: skip
-        own: tuple[int, ...] = _ranks(problem, len(lead))
+        own: tuple[int, ...] = ranks_of(problem, len(lead))
         if has_effects:
             datasets = [data[m] for m in members] if ragged else [data]
             problem = mixed(problem, datasets, nodes, coefficients)
@@ -141,10 +144,10 @@ def take_in(
             )
             problem = problem.replace(values=values, constants=constants)
         groups.append(problem)
-    return Intake(Batch(tuple(groups), tuple(ranks), _places(sets)), size, source, copies)
+    return Intake(Batch(tuple(groups), tuple(ranks), places_of(sets)), size, source, copies)
 
 
-def _mapped(batched: bool | str | Sequence[str], weights: Any) -> set[str]:
+def mapped_parts(batched: bool | str | Sequence[str], weights: Any) -> set[str]:
     if isinstance(batched, (bool, np.bool_)):
         batched = ("data",) if batched else ()
     mapped = {batched} if isinstance(batched, str) else set(batched)
@@ -153,12 +156,6 @@ def _mapped(batched: bool | str | Sequence[str], weights: Any) -> set[str]:
     if weights is None:
         return mapped - {"weights"}
     return mapped | {"weights"} if "data" in mapped else mapped
-
-
-def _names(fixed: Any) -> tuple:
-    if isinstance(fixed, Mapping):
-        raise DataError("fixed lists names, and the model holds their values: fixed=['shape'].")
-    return tuple(fixed)
 
 
 def _table(reader: Reader, data: Any, weights: Any, several: bool, as_given: bool) -> Table:
@@ -193,7 +190,7 @@ def _table(reader: Reader, data: Any, weights: Any, several: bool, as_given: boo
     return Table(form, columns, weights, reader.lead)
 
 
-def _ranks(problem: Problem, lead: int) -> tuple[int, ...]:
+def ranks_of(problem: Problem, lead: int) -> tuple[int, ...]:
     """The dimensions of each leaf of one member."""
     form = problem.form
     return (
@@ -206,7 +203,7 @@ def _ranks(problem: Problem, lead: int) -> tuple[int, ...]:
     )
 
 
-def _places(sets: list[list[int]]) -> Places | None:
+def places_of(sets: list[list[int]]) -> Places | None:
     if len(sets) == 1:
         return None
     order = np.argsort(np.concatenate(sets))

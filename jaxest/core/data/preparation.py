@@ -37,6 +37,13 @@ def _parts_with(hook: str, model: Model) -> Iterator[Model]:
     return filter(_having(hook), jax.tree.leaves(model, is_leaf=_having(hook)))
 
 
+def has_own_preparation(model: Model) -> bool:
+    """Whether the user's code prepares the data. It may then mix rows, or replace a column."""
+    inner = jax.tree.leaves(model, is_leaf=lambda x: x is not model and isinstance(x, Model))
+    own = not type(model).prepare_data.__module__.startswith("jaxest.")
+    return own or any(has_own_preparation(x) for x in inner if isinstance(x, Model))
+
+
 def reserving[M: Model](model: M, names: Iterable[Any]) -> M:
     """`model`, with each part told by `reserve_columns` that `names` have another role."""
     names, takes_all = frozenset(x for x in names if isinstance(x, str)), _having("reserve_columns")
@@ -72,12 +79,12 @@ def prepared(
         return _listed(model, data, weights, mapped)
     data = collected(data)
     if "data" in mapped and many and _own_numbers(model):
-        return _listed(model, _unstacked(data), weights, mapped)
+        return _listed(model, unstacked(data), weights, mapped)
     fitted, encoded, own = _prepared(model, data, weights)
     if fitted is model or not mapped or not (new := _paths(fitted) - _paths(model)):
         return fitted, encoded, own, mapped
     if "data" in mapped and not tracing():  # the numbers that it learned are those of all at once
-        return _listed(model, _unstacked(data), weights, mapped)
+        return _listed(model, unstacked(data), weights, mapped)
     lead = (model_count(model),) if many else ()
     spread = lambda path, x: namespace().broadcast_to(x, lead + x.shape) if path in new else x
     return jax.tree.map_with_path(spread, fitted), encoded, own, mapped
@@ -194,7 +201,7 @@ def _own_numbers(model: Model) -> bool:
     return not tracing() and any(part.has_learned() for part in _parts_with("has_learned", model))
 
 
-def _unstacked(data: Data) -> list[Any]:
+def unstacked(data: Data) -> list[Any]:
     """Datasets with a leading axis, as a list. What lacks that axis holds for them all."""
     table = as_table(data)
     is_column = lambda x: not isinstance(x, (Mapping, tuple))

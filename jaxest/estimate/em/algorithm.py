@@ -13,8 +13,8 @@ from jax.tree_util import Partial
 from jaxest._jaxpr.hoisting import hoisted
 from jaxest._runtime.batch import put
 from jaxest._runtime.tracing import namespace, tracing
-from jaxest._types import Data, Fixed, Prior, Seed, Weights
-from jaxest.core.data.intake import take_in
+from jaxest._types import Data, Fixed, Prior, Seed, Tied, Weights
+from jaxest.core.data.grouping import take_in_groups
 from jaxest.core.model import Model
 from jaxest.core.problem import Problem
 from jaxest.estimate.driver import Problems, drive
@@ -112,7 +112,9 @@ def em(
     data: Data,
     *,
     weights: Weights = None,
+    by: Any = None,
     fixed: Fixed | None = None,
+    tied: Tied | None = None,
     prior: Prior | None = None,
     missing: str = "error",
     restarts: int | None = None,
@@ -128,7 +130,7 @@ def em(
 
     Args:
         model: A `jx.Model` with EM steps, or with `complete_log_prob` and `latent`.
-        data, weights, fixed, prior, missing, restarts, key, batched: As for `jx.mle`.
+        data, weights, by, fixed, tied, prior, missing, restarts, key, batched: As for `jx.mle`.
         max_iter, tol, progress: Likewise.
         accelerate: Extrapolate where that is no worse, and finish by Newton's method. False is
             the textbook sequence and nothing else, for up to 10,000 steps by default.
@@ -143,9 +145,9 @@ def em(
     """
     example = model[0] if isinstance(model, (list, tuple)) and model else model
     whole = isinstance(example, Model) and example.defines("e_step")
-    intake = take_in(
-        model, data, weights=weights, fixed=fixed, prior=prior, missing=missing, batched=batched,
-        as_given=whole,
+    intake = take_in_groups(
+        model, data, weights=weights, by=by, fixed=fixed, tied=tied, prior=prior, missing=missing,
+        batched=batched, as_given=whole,
     )  # fmt: skip
     require_steps(example)
     if max_iter is None:

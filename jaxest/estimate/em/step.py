@@ -132,4 +132,8 @@ def em_step(problem: Problem, values: Array) -> tuple[Array, Array]:
         loglik, stepped = _numerical_step(problem, values)
     else:
         loglik, stepped = written_step(problem, params)
-    return loglik + problem.penalty(params), jnp.where(problem.layout.held, values, stepped)
+    layout = problem.layout
+    stepped = jnp.where(layout.held, values, stepped)
+    if layout.ties:
+        stepped = layout.ravel(layout.tie(layout.unravel(stepped), problem.constants))
+    return loglik + problem.penalty(params), stepped

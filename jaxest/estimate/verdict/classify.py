@@ -68,7 +68,7 @@ def classify(layout: Layout, table: Table) -> tuple[Any, Any]:
     """The reason for a fit's status, and the mark of each element."""
     xp, stops, (_, before, last) = namespace(), table.stops, table.stops
     lower, upper, free, logarithmic = (
-        per_problem(x, table.scale) for x in (*layout.bounds, ~layout.held, layout.logarithmic)
+        per_problem(x, table.scale) for x in (*layout.bounds, ~layout.fixed, layout.logarithmic)
     )
     bounded, (elements, coordinates) = np.isfinite(lower) | np.isfinite(upper), layout.owners
     unstable = ~(abs(last.variance - before.variance) <= th.UNSTABLE * last.variance) & free
@@ -112,7 +112,7 @@ def classify_valley(layout: Layout, stops: Stops, axis: Any) -> tuple[Any, Any]:
     """
     xp, (first, before, last) = namespace(), stops
     lower, upper, free, logarithmic = (
-        per_problem(x, axis) for x in (*layout.bounds, ~layout.held, layout.logarithmic)
+        per_problem(x, axis) for x in (*layout.bounds, ~layout.fixed, layout.logarithmic)
     )
     bounded, (elements, coordinates) = np.isfinite(lower) | np.isfinite(upper), layout.owners
     logs = logarithmic & (abs(last.free - first.free) > th.DRIFTED)

@@ -128,6 +128,12 @@ def impossible_rows(problem: Problem, solution: Solution) -> str | None:
 
 
 def _no_value(problem: Problem, solution: Solution) -> str:
+    if lost := np.flatnonzero(problem.layout.tied & np.isnan(solution.values)).tolist():
+        return (
+            f"The tied {listing([problem.layout.names[k] for k in lost])} is NaN or outside its "
+            "constraint at the start and at every other point tried. Its function may read the "
+            "parameters that are not tied, and those that come before it in tied=."
+        )
     rows, terms = terms_at(problem, np.asarray(solution.values))
     bad = rows[~np.isfinite(terms)].tolist()
     if not bad:

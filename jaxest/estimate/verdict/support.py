@@ -74,7 +74,7 @@ def admit(problem: Problems, edges: Edges, free: Any) -> Any:
 def _gaps(problem: Problem, each: tuple[Edges, Array], _: None = None) -> Array:
     edges, free = each
     if problem.form.rowwise:
-        rows = tuple(column[edges.rows] for column in problem.columns)
+        rows = tuple(jnp.asarray(column)[edges.rows] for column in problem.columns)
         found = jax.vmap(lambda row, k: _margins(problem, free, row)[k])(rows, edges.places)
     else:
         found = _margins(problem, free, problem.columns)[edges.places]

@@ -110,7 +110,7 @@ def _unpack(fit: Fit, data: Any, weights: Any, fixed: Any) -> tuple[Any, ...]:
         raise DataError("jx.audit takes one fit. Pick one from the batch, as in fits[0].")
     fit.require_unchanged()
     if fixed is None:
-        fixed = [name for name, held in zip(fit.layout.names, fit.layout.held, strict=True) if held]
+        fixed = fit.layout.restrictions
     if data is None and fit.source is not None and fit.source.member is None:
         problem = fit.problems.groups[0]
         data = fit.source.data

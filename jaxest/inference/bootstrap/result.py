@@ -11,7 +11,7 @@ from scipy.special import ndtr, ndtri
 from jaxest._types import Targets, Values
 from jaxest.core.errors import ModelError, listing
 from jaxest.core.links import normal_quantile
-from jaxest.core.tables import Page, Result, tidy
+from jaxest.core.tables import FitResult, Page, tidy
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Status, among
 from jaxest.inference.derived import at_95
@@ -42,7 +42,7 @@ class Plan(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Bootstrap(Result):
+class Bootstrap(FitResult):
     """Results are dicts by parameter, or have the shape of the function that was asked for.
 
     `status` is the verdict on each refit. Those that did not converge are NaN in `estimates`, and

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxest._types import Target
 from jaxest.core.errors import DataError, check_count, check_level
+from jaxest.core.labels import Labels
 from jaxest.core.links import link, link_slope, unlink
 from jaxest.core.tables import Page, Result
 from jaxest.estimate.fit import Fit
@@ -73,7 +74,8 @@ def contour(
         edges = along(lengths), along(np.where(usable, depth, np.nan)[:, None])
     if survey.improved.any():
         caution("The contour met a better optimum, so the fit is only a local maximum.")
-    return Contour(tuple(names), level, *unstacked(fit, (survey.value, *edges)))
+    value, edge, wald = unstacked(fit, (survey.value, *edges))
+    return Contour(tuple(names), level, value, edge, wald, fit.labels)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -88,6 +90,7 @@ class Contour(Result):
     value: np.ndarray
     points: np.ndarray
     wald: np.ndarray
+    labels: Labels | None = None
 
     def __repr__(self) -> str:
         return self.summary()

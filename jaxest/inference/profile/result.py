@@ -10,7 +10,7 @@ import numpy as np
 from jaxest._types import Numeric, Seed, Targets, Values
 from jaxest.core.errors import DataError, check_count, listing
 from jaxest.core.links import normal_quantile
-from jaxest.core.tables import Page, Result, tidy
+from jaxest.core.tables import FitResult, Page, tidy
 from jaxest.estimate.fit import Fit
 from jaxest.inference.derived import at_95
 from jaxest.inference.guards import caution, caution_if_robust, has_estimate, require_estimate
@@ -46,7 +46,7 @@ def profile(
     if restarts is not None:
         check_count("restarts", restarts, 0)
     quantity = quantity_of(fit, name_or_fn)
-    if quantity.function is None and fit.layout.held[quantity.positions].all():
+    if quantity.function is None and fit.layout.fixed[quantity.positions].all():
         raise DataError(
             f"The fit holds {listing(quantity.shape.names)} fixed, so there is nothing to profile. "
             "Fit again without fixed=."
@@ -65,7 +65,7 @@ class Curve(NamedTuple):
     loglik: Any
 
 
-class Profile(Result):
+class Profile(FitResult):
     """A profile likelihood. Each result has the quantity's shape, after a batch's axis."""
 
     def __init__(self, survey: ProfileSearch, asked: Any) -> None:

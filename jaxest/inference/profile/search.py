@@ -150,7 +150,7 @@ class ProfileSearch:
 def _immobile(layout: Layout) -> np.ndarray:
     """The elements that are fixed, or that cannot move, like the diagonal of a correlation."""
     still = lambda slot: slot.held if slot.constraint.elementwise else ~slot.directions().any(1)
-    return np.concatenate([np.ravel(still(slot)) for slot in layout.slots.values()])
+    return np.concatenate([np.ravel(still(slot)) for slot in layout.slots.values()]) & ~layout.tied
 
 
 def _starts(fit: Fit, restarts: int | None, key: Any) -> np.ndarray:

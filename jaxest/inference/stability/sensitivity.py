@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxest._runtime.batch import take
 from jaxest.core.errors import DataError, ModelError, listing, rows_named
 from jaxest.core.problem import Problem
-from jaxest.core.tables import Page, Result, tidy
+from jaxest.core.tables import FitResult, Page, tidy
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.optimiser import factorise
 from jaxest.estimate.solution import Reason, Solution, Status
@@ -121,7 +121,7 @@ def _leading_rows(problem: Problem, solution: Solution, _: None) -> Array:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Stability(Result):
+class Stability(FitResult):
     """A verdict, the refits behind it, and the estimate's derivatives in the data.
 
     In a batch, whatever has an entry for each row is a list with an item for each dataset.
@@ -135,7 +135,7 @@ class Stability(Result):
     @np.errstate(all="ignore")
     def _extremes(self) -> tuple[np.ndarray, np.ndarray]:
         """For each element, the largest shift in errors, and the largest ratio of errors."""
-        se, held = self.fit.flat_se[..., None, :], self.fit.layout.held
+        se, held = self.fit.flat_se[..., None, :], self.fit.layout.fixed
         shift = np.abs(self.refits.estimates - self.fit.flat_params[..., None, :]) / se
         ratio = np.maximum(self.refits.se / se, se / self.refits.se)
         still = held | (se[..., 0, :] == 0)
