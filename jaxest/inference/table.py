@@ -112,6 +112,11 @@ def _notes(fits: Mapping[str, Fit]) -> list[str]:
             notes.append(f"{name} is not a regular maximum: {fit.status.name}.")
         if fit.problems.groups[0].penalties:
             notes.append(f"{name} is a posterior mode.")
+    if restricted := [name for name, fit in fits.items() if fit.method == "REML"]:
+        notes.append(
+            f"By REML: {listing(restricted, len(restricted))}. Such criteria compare only with "
+            "those of REML fits that have the same coefficients."
+        )
     first, *others = fits.values()
     try:
         for other in others:

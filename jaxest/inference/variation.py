@@ -111,7 +111,7 @@ def _own_tables(fit: Fit) -> list[Any]:
     data, member = fit.source.data, fit.source.member
     if not fit.batched and member is None:
         return [data]
-    problem = fit.problems.groups[0]
+    problem = fit.problems.groups[0].pooled()
     if not isinstance(data, list):
         stacked = min(np.ndim(x) for x in columns_in(_named_cells(data))) > 1
         data = unstacked(data) if stacked and problem.form.rowwise else None

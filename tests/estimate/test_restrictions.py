@@ -58,6 +58,12 @@ def test_a_tied_fit_is_saved_and_needs_its_function_to_go_on(tied, tmp_path):
     assert_allclose(jx.derive(again, lambda m: m.scale).se, tied.se["scale"])
 
 
+def test_reml_takes_no_ties():
+    model = jx.Regression(jx.Normal(), "y ~ 1 + (1 | g)")
+    with pytest.raises(jx.ModelError, match="Leave reml out"):
+        jx.mle(model, {"y": X, "g": np.arange(len(X)) % 5}, tied=HALF, reml=True)
+
+
 def test_a_tie_is_traced_as_it_stands():
     share = 2.0
     form = lambda: (

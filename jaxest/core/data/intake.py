@@ -70,6 +70,8 @@ def take_in(
         raise ModelError(f"The model must be an instance of jx.Model, not {model!r}.{hint}")
     has_effects = bool(effects_of(model))
     coefficients = restricted_coefficients(model, has_effects, nodes, reml)
+    if reml and tied:
+        raise ModelError("REML integrates out coefficients that a tie may read. Leave reml out.")
     as_given &= not has_effects
     divisible = is_rowwise(model) and not (mapped or as_given or has_effects)
     data, weights, mesh = unmarked(data, weights, divisible)
