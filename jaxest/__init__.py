@@ -48,6 +48,7 @@ from jaxest.inference.bootstrap.result import Bootstrap
 from jaxest.inference.comparison import Comparison, compare
 from jaxest.inference.components import ComponentChoice, choose_k
 from jaxest.inference.derived import Derived, derive
+from jaxest.inference.effects.result import Effects, effects
 from jaxest.inference.em_rate import EMRate, em_rate
 from jaxest.inference.hypotheses import HypothesisTest, lr_test, score_test, wald_test
 from jaxest.inference.latent_mean import latent_mean
@@ -126,6 +127,7 @@ __all__ = [
     "Derived",
     "Dirichlet",
     "EMRate",
+    "Effects",
     "Estimate",
     "EstimationWarning",
     "Estimator",
@@ -182,6 +184,7 @@ __all__ = [
     "correlation",
     "derive",
     "effect",
+    "effects",
     "em",
     "em_rate",
     "empirical_bayes",

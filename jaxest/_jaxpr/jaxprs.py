@@ -72,9 +72,11 @@ def takes_steps(jaxpr: Any, varying: Sequence[bool]) -> bool:
     return False
 
 
-def used_inputs(jaxpr: Any) -> list[bool]:
-    """Which inputs have any effect on the outputs."""
-    return list(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1])[-len(jaxpr.invars) :]
+def used_inputs(jaxpr: Any, outputs: float = math.inf) -> list[bool]:
+    """Which inputs have any effect on the outputs, or on the first so many."""
+    return list(dce_jaxpr(jaxpr, [k < outputs for k in range(len(jaxpr.outvars))])[1])[
+        -len(jaxpr.invars) :
+    ]
 
 
 def apply(equation: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:

@@ -25,14 +25,18 @@ from jaxest.bayes.summaries import Ledger, Marginals
 from jaxest.bayes.support import check_priors, log_prior_mass
 from jaxest.core.data.grouping import take_in_groups
 from jaxest.core.data.intake import Intake
+from jaxest.core.effects.problem import Mixed
 from jaxest.core.errors import DataError, EstimationWarning, ModelError, check_count, listing
 from jaxest.core.keys import key_data
 from jaxest.core.labels import common_labels, member_name
 from jaxest.core.model import Model
 from jaxest.core.prior import as_penalties
 from jaxest.core.problem import Problem
+from jaxest.estimate.effects.finish import inexact
+from jaxest.estimate.effects.start import pooled_start
+from jaxest.estimate.mle import assemble, prepare
 from jaxest.estimate.pipeline import Run
-from jaxest.estimate.solution import Reason, Settings, Status
+from jaxest.estimate.solution import MAX_ITER, Reason, Settings, Status
 
 _METHODS = ("auto", "conjugate", "quadrature", "nuts", "laplace")
 
@@ -90,9 +94,20 @@ def posterior(
     intake = intake_for(
         model, data, prior, batched, weights=weights, by=by, fixed=fixed, tied=tied, missing=missing
     )
-    result = solve(intake, method, key_data(key), restarts, chains, draws)
+    result = solve(with_settled_rule(intake), method, key_data(key), restarts, chains, draws)
     announce(result)
     return result
+
+
+def with_settled_rule(intake: Intake) -> Intake:
+    """Random effects get the nodes that the posterior mode needs."""
+    if not isinstance(problem := intake.batch.groups[0], Mixed) or problem.is_exact:
+        return intake
+    run = prepare(intake, None, None, MAX_ITER, None, False)
+    mode = assemble(intake, run, run.solve(pooled_start(run)), "posterior mode")
+    for text in inexact(mode):
+        warnings.warn(f"At the posterior mode: {text}", EstimationWarning, stacklevel=3)
+    return intake._replace(batch=mode.problems)
 
 
 def intake_for(model: Any, data: Any, prior: Any, batched: Any, **options: Any) -> Intake:

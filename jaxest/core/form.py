@@ -93,6 +93,7 @@ class Form:
     unimodal: bool = False
     effects: tuple[Block, ...] = ()
     quadratic: bool = False  # whether the log joint density is quadratic in the effects
+    labels_read: tuple[str, ...] = ()  # the effects' columns that the model also computes with
     of_rows: Form | None = None  # the form of a row, where effects have been integrated out
 
     def checked_fingerprints(self) -> list[Fingerprint]:
@@ -167,7 +168,7 @@ class _Traces:
 
 @functools.lru_cache(maxsize=_MOST_FORMS)
 def _form(traces: _Traces) -> tuple[Form, int]:
-    recipe, (layout, needs_start, readers, _, effects, quadratic) = traces.recipe, traces.hooks
+    recipe, (layout, needs_start, readers, _, effects, *joint) = traces.recipe, traces.hooks
     model, leaves, arrays = recipe.skeleton.model(), recipe.leaves, recipe.arrays
     rowwise, operations = is_rowwise(model), readers[0].fingerprint.operations
     inputs = [used_inputs(reader.closed.jaxpr) for reader in readers]
@@ -188,6 +189,6 @@ def _form(traces: _Traces) -> tuple[Form, int]:
         model.defines("canonical"), model.default_restarts if needs_start else 1, mode, sequential,
         max(width, 1) + (layout.free_size if rowwise else 0), approximate, 0, needs_start,
         recipe, traces.fingerprint, max(numbers_computed(jaxpr, of_row), 1), bool(model.unimodal),
-        effects, quadratic,
+        effects, *joint,
     )  # fmt: skip
     return form, max(sizes, default=1)

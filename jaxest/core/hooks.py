@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxest._jaxpr.degree import degrees
+from jaxest._jaxpr.jaxprs import used_inputs
 from jaxest._runtime.code import Trace, is_built_in, trace
 from jaxest._runtime.fingerprint import Fingerprint, digest
 from jaxest.core.effects.coordinates import Block, at_coordinates, blocks_of, centred, log_prior
@@ -32,6 +33,7 @@ class Hooks(NamedTuple):
     fingerprint: Fingerprint
     effects: tuple[Block, ...]
     quadratic: bool
+    labels_read: tuple[str, ...]
 
 
 def is_rowwise(model: Any) -> bool:
@@ -94,16 +96,24 @@ def trace_hooks(
         reading = lambda method, columns: of(
             lambda m, c: method(centred(m, blocks), assemble(c)), columns
         )
-        readers, quadratic = _readers(model, reading, row, rows), False
+        readers, quadratic, labels_read = _readers(model, reading, row, rows), False, ()
         if blocks:
-            readers["likelihood"], quadratic = _joint(blocks, of, assemble, row)
+            readers["likelihood"], quadratic, labels_read = _joint(blocks, of, assemble, row)
         found = [*readers.values(), *starts]
         found += [trace(layout.tie, *numbers)] if layout.ties else []
         if not is_built_in(model):
             found += _others(model, layout, of, reading, readers, rows)
     parts = (traced.fingerprint for traced in found)
     fingerprint = sum(parts, Fingerprint(_declarations(model, layout, blocks)))
-    return Hooks(layout, needs_start, [*readers.values(), *starts], fingerprint, blocks, quadratic)
+    return Hooks(
+        layout,
+        needs_start,
+        [*readers.values(), *starts],
+        fingerprint,
+        blocks,
+        quadratic,
+        labels_read,
+    )
 
 
 def _blocks(model: Any, of: Any) -> tuple[Block, ...]:
@@ -119,8 +129,12 @@ def _blocks(model: Any, of: Any) -> tuple[Block, ...]:
     return tuple(blocks)
 
 
-def _joint(blocks: tuple[Block, ...], of: Any, assemble: Any, row: list[Any]) -> tuple[Trace, bool]:
-    """Every kind of term in the joint density, and whether all are quadratic in the effects."""
+def _joint(
+    blocks: tuple[Block, ...], of: Any, assemble: Any, row: list[Any]
+) -> tuple[Trace, bool, Any]:
+    """Every kind of term in the joint density, whether all are quadratic in the effects, and the
+    columns of labels that they read."""
+    labels = [name for x in blocks for name in (*x.by, x.over) if name]
 
     def terms(model: Any, free: Array, columns: list[Any]) -> list[Any]:
         data = assemble(columns)
@@ -129,12 +143,15 @@ def _joint(blocks: tuple[Block, ...], of: Any, assemble: Any, row: list[Any]) ->
             found += [
                 log_prior(model, block, free[: k * block.size]) for k in {1, 1 + block.serial}
             ]
-        return found + [data[name] for x in blocks for name in (*x.by, x.over) if name]
+        return found + [data[name] for name in labels]
 
     traced = of(terms, jax.ShapeDtypeStruct((2 * sum(x.size for x in blocks),), float), row)
     jaxpr = traced.closed.jaxpr
     place = len(jaxpr.invars) - len(row) - 1
-    return traced, max(degrees(jaxpr, [k == place for k in range(len(jaxpr.invars))])) <= 2
+    count = len(jaxpr.outvars) - len(labels)
+    degree = max(degrees(jaxpr, [k == place for k in range(len(jaxpr.invars))]))
+    reads = assemble(used_inputs(jaxpr, count)[place + 1 :])
+    return traced, degree <= 2, tuple(name for name in labels if reads[name])
 
 
 def _readers(model: Any, reading: Any, row: list[Any], rows: list[Any]) -> dict[str, Trace]:

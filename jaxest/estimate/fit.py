@@ -395,6 +395,8 @@ class Fit(Result):
         problems = self.problems.member(index)
         member = Fit(problems, solution, attempts, history, self.method, self.errors, source)
         member = dataclasses.replace(member, sandwich=take(self.sandwich, index), optima=optima)
+        if "integration_error" in vars(self):
+            vars(member)["integration_error"] = take(self.integration_error, index)
         if index in self._messages:
             member.__dict__["_message"] = self._messages[index]
         return member

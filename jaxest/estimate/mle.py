@@ -95,7 +95,7 @@ def mle(
         intake, restarts, key, MAX_ITER if max_iter is None else max_iter, tol, progress, optimizer
     )
     method = "posterior mode" if prior else "maximum likelihood"
-    start = pooled_start(run) if run.problem.form.effects else None
+    start = pooled_start(run)
     return announce(assemble(intake, run, run.solve(start), "REML" if reml else method))
 
 

@@ -1,11 +1,15 @@
 """Rank fits to the same data by information criteria."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxest._runtime.kernels import call_current
+from jaxest.core.effects.problem import Mixed
 from jaxest.core.errors import DataError, listing
 from jaxest.core.labels import Labels, common_labels
 from jaxest.core.problem import Problem
@@ -146,11 +150,48 @@ def require_same_data(one: Fit, other: Fit) -> None:
         raise DataError("The fits are to different data: they are batches of different sizes.")
     common_labels(one.labels, other.labels)
     require_same_observations(_datasets(one), _datasets(other))
+    first, second = map(_restriction, (one, other))
+    if (first is None) != (second is None):
+        raise DataError(
+            "A restricted likelihood cannot be compared with a full one. Fit both with reml=False."
+        )
+    if first is not None and not (
+        first.keys() == second.keys() and all(np.allclose(first[k], second[k]) for k in first)
+    ):
+        raise DataError(
+            "These REML fits differ in their coefficients, so their likelihoods are of different "
+            "contrasts of the data. To compare coefficients, fit both with reml=False."
+        )
+
+
+def _restriction(fit: Fit) -> Any:
+    """For REML, each coefficient's covariate and any value that it is held at; or else None."""
+    problem = fit.problems.member(0).groups[0]
+    if not (name := isinstance(problem, Mixed) and problem.integration.coefficients):
+        return None
+    places, layout = np.ravel(fit.layout.locate(name)), fit.layout
+    rows = problem.pooled()
+    covariates = call_current(
+        _covariates(name), rows.replace(values=np.atleast_2d(fit.solution.values)[0])
+    )
+    held = np.where(layout.held, problem.values, np.inf)
+    return {layout.names[k]: np.append(covariates[:, j], held[k]) for j, k in enumerate(places)}
+
+
+@functools.cache
+def _covariates(name: str) -> Any:
+    def covariates(problem: Problem) -> Any:
+        params = problem.layout.unravel(problem.values)
+        linear = lambda x, row: problem.model(params | {name: x}).linear_predictors(row)[name]
+        found = jax.vmap(jax.jacfwd(linear), (None, 0))(params[name], problem.data())
+        return found.reshape(-1, params[name].size)
+
+    return covariates
 
 
 def _datasets(fit: Fit) -> Iterator[Problem]:
     for member, values in enumerate(np.atleast_2d(fit.solution.values)):
-        yield fit.problems.member(member).groups[0].replace(values=values)
+        yield fit.problems.member(member).groups[0].pooled().replace(values=values)
 
 
 def common_unit(fits: Sequence[Fit]) -> np.ndarray:

@@ -25,10 +25,10 @@ from jaxest.estimate.solution import MAX_ITER, Mark, Reason, Solution
 from jaxest.inference.bootstrap.parametric import redrawn
 from jaxest.inference.comparison import common_unit, require_same_data
 from jaxest.inference.guards import caution, caution_if_robust, has_estimate, require_estimate
-from jaxest.inference.nesting import null_limits
+from jaxest.inference.nesting import lost_under_null, null_limits
 from jaxest.inference.profile.penalty import margin
 from jaxest.inference.quantity import linearise, quantity_of
-from jaxest.inference.refits import Varied, first_model, members, unstacked
+from jaxest.inference.refits import Varied, first_model, members, unstacked, warm
 from jaxest.optimize.derivatives import Local
 
 
@@ -144,7 +144,7 @@ def _with_boundary(test: HypothesisTest, small: Fit, large: Fit) -> HypothesisTe
     )
     # A term that is redundant throughout does no harm, unlike one that only the null leaves free.
     flat = [(fit.solution.marks == Mark.FLAT).sum(-1) for fit in (small, large)]
-    unknown = more | (flat[0] > flat[1])
+    unknown = more | lost_under_null(small, large) | (flat[0] > flat[1])
     singular = (labelled | (large.solution.reason == Reason.LIMIT)) & (flat[1] > 0)
     if np.any(unknown | singular) or len(freed) > 1 or (freed and labelled):
         note = (
@@ -203,7 +203,13 @@ def _null_heights(fit: Fit, batch: Varied, seed: int) -> np.ndarray:
     with following(Rule(offers=False)):
         intake = Intake(batch, len(batch.origins), None, ())
         run = prepare(intake, fit.restart_option, seed + 1, MAX_ITER, None, None)
-    solution = run.solve(relabelled=False)
+    # A variation has no pooled rows to search, so effects start where the data's fit ended.
+    start = (
+        warm(fit, batch.origins)
+        if run.problem.form.effects and not fit.model.defines("start") and run.restarts == 1
+        else None
+    )
+    solution = run.solve(start, relabelled=False)
     refits = Fit(fit.problems, take(solution, run.winners(solution)))
     return np.where(has_estimate(refits), refits.loglik, np.nan)
 

@@ -18,6 +18,7 @@ from jaxest._types import Data, RowFn
 from jaxest.core.errors import DataError
 from jaxest.estimate.fit import Fit
 from jaxest.inference.derived import Derived, derive_quantity
+from jaxest.inference.effects.conditional import limits_known
 from jaxest.inference.guards import caution, require_estimate
 from jaxest.inference.prediction import at_row, require_prediction
 from jaxest.inference.quantity import Quantity, Shape, arguments, is_stepwise
@@ -31,7 +32,8 @@ def marginal_effects(
     """The average slope of the prediction in a column, or the average contrasts of a category.
 
     A slope is in the raw column, through every term that reads it. A contrast puts every row in
-    one level, and takes away the prediction with every row in the first.
+    one level, and takes away the prediction with every row in the first. Random effects are
+    integrated out, so the result is an average over the population of groups.
 
     Args:
         fit: A fit, single or batched. Robust errors carry over.
@@ -53,6 +55,7 @@ def marginal_effects(
     names = list(dict.fromkeys(columns)) if several else [columns]
     if not names:
         raise DataError("Name at least one column.")
+    fit = limits_known(fit)
     population = population_of(fit, data)
     model = first_model(fit)
     variations = [variation_of(population, x, functools.partial(at_row, fn, model)) for x in names]

@@ -1,11 +1,15 @@
 """Where a smaller model lies in a larger one: on which limits of its parameters, if any."""
 
+from collections.abc import Callable
+
 import numpy as np
 from jax import Array, lax
 
 from jaxest.core.errors import ModelError
 from jaxest.core.links import link, unlink
 from jaxest.core.problem import Problem
+from jaxest.core.slot import Slot
+from jaxest.estimate.effects.start import hidden_parameters
 from jaxest.estimate.fit import Fit
 from jaxest.inference.guards import has_estimate
 from jaxest.inference.refits import stacked, unstacked
@@ -20,7 +24,39 @@ def null_limits(small: Fit, large: Fit) -> list[str]:
     values = stacked(small, small.solution.values)
     on_limit = np.flatnonzero(layout.fixed & ((values == lower) | (values == upper)).all(0))
     freed = [layout.names[k] for k in on_limit if layout.names[k] in large.names]
+    if large.problems.groups[0].form.effects:
+        freed += _added(small, large, _is_variance)
     return freed or _limiting_family(small, large)
+
+
+def lost_under_null(small: Fit, large: Fit) -> bool:
+    """Whether an effect vanishes that has parameters beside its variances and correlations."""
+    other = lambda slot: slot.constraint.elementwise & ~_is_variance(slot)
+    return bool(_added(small, large, _is_variance) and _added(small, large, other))
+
+
+def _is_variance(slot: Slot) -> np.ndarray:
+    lower, upper = slot.constraint.bounds(slot.shape)
+    return (lower == 0) & np.isinf(upper)
+
+
+def _added(small: Fit, large: Fit, kind: Callable[[Slot], np.ndarray]) -> list[str]:
+    """The elements of this kind, among the parameters of effects, that `large` has more of."""
+
+    def of(fit: Fit) -> list[str]:
+        layout = fit.layout
+        if not fit.problems.groups[0].form.effects:
+            return []
+        fit.require_unchanged()
+        places = (
+            layout.locate(x)[kind(layout.slots[x])] for x in hidden_parameters(fit.problems)[0]
+        )
+        return [layout.names[k] for own in places for k in own]
+
+    own, wide = of(small), of(large)
+    # They are counted, since a name may change when another term joins it.
+    new = [name for name in wide if name not in own and name in large.names]
+    return new[len([name for name in own if name not in wide]) :]
 
 
 def _limiting_family(small: Fit, large: Fit) -> list[str]:

@@ -1,5 +1,6 @@
 """Predictions for new rows, with their uncertainty."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,6 +25,8 @@ from jaxest.core.tables import FitResult, Page, tidy
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Mark, Solution, among
 from jaxest.inference.derived import Derived, at_95, derive_quantity
+from jaxest.inference.effects.conditional import limits_known
+from jaxest.inference.effects.rows import Known, averaged, known_at, with_drawn_effects
 from jaxest.inference.guards import caution, require_estimate
 from jaxest.inference.new_rows import encoded_rows, own_row, own_rows
 from jaxest.inference.parameter_draws import edge_draws, standard_draws
@@ -31,17 +34,22 @@ from jaxest.inference.quantity import arguments, quantity_of
 from jaxest.inference.refits import first_model
 from jaxest.inference.steps import free_root
 from jaxest.inference.traced import Request
+from jaxest.optimize.derivatives import mode_for, slopes_along
 
 _ROWS_AT_ONCE = 64
 
 
-def predict(fit: Fit, data: Data = None, fn: RowFn | None = None) -> Prediction:
+def predict(
+    fit: Fit, data: Data = None, fn: RowFn | None = None, *, marginal: bool = False
+) -> Prediction:
     """The fitted model's mean response at each row of `data`.
 
     Args:
         fit: A fit, single or batched. Robust errors carry over.
         data: The rows to predict at, which need no response. By default, a single fit's own.
         fn: `fn(model, row)` gives an array to predict in place of `model.expected_value(row)`.
+        marginal: Whether to average over the random effects at every row. By default a known
+            group uses its effect, and only those of new groups are integrated out.
 
     Returns:
         Values and standard errors with an axis of rows, after a batch's axis.
@@ -59,7 +67,8 @@ def predict(fit: Fit, data: Data = None, fn: RowFn | None = None) -> Prediction:
         raise DataError("Give the rows to predict at: jx.predict(fit, data).")
     else:
         rows = own_rows(fit, cast)
-    prediction = Prediction(fit, rows, fn)
+    known = known_at(fit, data, len(jax.tree.leaves(rows)[0]), marginal)
+    prediction = Prediction(limits_known(fit), rows, fn, known)
     for text in prediction._derived.withheld_errors():
         caution(text)
     return prediction
@@ -79,7 +88,7 @@ def cast_rows(fit: Fit, data: Any, real: Any = None) -> Any:
 
     The column `real` holds floats even so.
     """
-    form = fit.problems.groups[0].form
+    form = fit.problems.groups[0].pooled().form
     paths = jax.tree.flatten_with_path(jax.tree.unflatten(form.structure, range(len(form.leaves))))
     known = {path: form.leaves[k] for path, k in paths[0] if k in form.used and form.rowwise}
     known.pop((jax.tree_util.DictKey(real),), None)
@@ -108,10 +117,12 @@ def cast_rows(fit: Fit, data: Any, real: Any = None) -> Any:
     return jax.tree.map(lambda x: np.broadcast_to(x, (max(lengths), *x.shape[1:])), rows)
 
 
-def at_row(fn: Any, model: Any, row: Any) -> Array:
+def at_row(fn: Any, model: Any, row: Any, known: Known | None = None) -> Array:
+    """The prediction at one row. Random effects that are not `known` are integrated out."""
     row = own_row(model, row)
+    at = lambda m: jnp.asarray(m.expected_value(row) if fn is None else fn(m, row), float)
     try:
-        return jnp.asarray(model.expected_value(row) if fn is None else fn(model, row), float)
+        return averaged(at, model, known)
     except KeyError as error:
         raise DataError(
             f"The prediction reads {error}, which is not a column of the data."
@@ -121,22 +132,30 @@ def at_row(fn: Any, model: Any, row: Any) -> Array:
 class Prediction(FitResult):
     """`value` and `se` have an axis of rows, after a batch's axis."""
 
-    def __init__(self, fit: Fit, rows: Any, fn: Any) -> None:
-        self.fit, self._rows, self._request = fit, rows, Request(fn)
-        at_rows = lambda model: jax.vmap(functools.partial(at_row, fn, model))(rows)
+    _known: Known | None = None
+
+    def __init__(self, fit: Fit, rows: Any, fn: Any, known: Known | None = None) -> None:
+        self.fit, self._rows, self._request, self._known = fit, rows, Request(fn), known
+        at_rows = lambda model: jax.vmap(functools.partial(at_row, fn, model))(rows, known)
         quantity = quantity_of(fit, {"row": at_rows})
         if quantity.stepwise and fn is None and is_built_in(first_model(fit)):
             quantity = quantity._replace(stepwise=False)  # their means have exact derivatives
         self._derived: Derived = derive_quantity(fit, quantity)
         self._function: Traced | None = self._trace()
         self._found: dict[float, np.ndarray] = {}
+        if known is not None:  # the effects are uncertain even at known parameters
+            linear, shared = self._derived.linear, (self._function, (rows, known))
+            slopes = np.hstack([linear.slopes, fit.map(_by_effects, shared)])
+            self._derived = dataclasses.replace(
+                self._derived, linear=linear._replace(slopes=slopes)
+            )
 
     def _trace(self) -> Traced:
         fn, layout = self._request.get(), self.fit.layout
         flat = lambda params, constants, row: at_row(
-            fn, layout.build(params, constants), row
+            fn, layout.build(params, constants), *row
         ).ravel()
-        function = Traced.of(flat, *arguments(self.fit), take(self._rows, 0))
+        function = Traced.of(flat, *arguments(self.fit), take((self._rows, self._known), 0))
         self._request.confirm(function)
         return function
 
@@ -177,7 +196,9 @@ class Prediction(FitResult):
             se = self._derived.flat_se[..., None]
             with np.errstate(all="ignore"):
                 steps = np.where(se > 0, reach * linear.root / se, 0)
-            ends = self.fit.map(_ends, (self._function, self._rows), (self.fit.dense, steps))
+            ends = self.fit.map(
+                _ends, (self._function, (self._rows, self._known)), (self.fit.dense, steps)
+            )
             # Where the prediction turns within the step, its ends do not bracket it.
             wald, value = self._derived.flat_conf_int(level), linear.value
             ordered = (ends[..., 0] <= value) & (value <= ends[..., 1]) & (se[..., 0] > 0)
@@ -212,7 +233,7 @@ class Prediction(FitResult):
             )
         ranks = np.ceil(np.array([1 - level, 1 + level]) / 2 * draws).astype(int) - 1
         at_edge = (self.fit.solution.marks == Mark.EDGE).any() or None  # None compiles less
-        shared = self._rows, key_data(key), np.arange(draws), ranks, at_edge
+        shared = (self._rows, self._known), key_data(key), np.arange(draws), ranks, at_edge
         one = self.fit[0] if self.fit.batched else self.fit
         each, first = ((fit.dense, fit.weight_unit()) for fit in (self.fit, one))
         sampler = fingerprint_of(_quantiles, one.problems.groups[0], first, (*shared, None))
@@ -242,16 +263,30 @@ class Prediction(FitResult):
 
 def _ends(problem: Problem, each: tuple[Solution, Array], shared: tuple[Traced, Any]) -> Array:
     (solution, steps), (function, rows) = each, shared
-    moves = steps @ free_root(problem, solution, among(solution.marks, Mark.REGULAR, Mark.FLAT)).T
-    moves = moves.reshape(len(jax.tree.leaves(rows)[0]), -1, moves.shape[-1])
+    root = free_root(problem, solution, among(solution.marks, Mark.REGULAR, Mark.FLAT))
+    steps = steps.reshape(len(jax.tree.leaves(rows)[0]), -1, steps.shape[-1])
 
-    def ends(row: Any, moves: Array) -> Array:
-        at = lambda k, move: function(problem.params(solution.free + move), problem.constants, row)[
-            k
-        ]
-        return jnp.stack([jax.vmap(at)(jnp.arange(len(moves)), s * moves) for s in (-1, 1)], -1)
+    def ends(row: Any, steps: Array) -> Array:
+        def at(k: Array, step: Array) -> Array:
+            (own, known), (of_params, of_effects) = row, jnp.split(step, [root.shape[1]])
+            params = problem.params(solution.free + root @ of_params)
+            return function(params, problem.constants, (own, known and known.moved(of_effects)))[k]
 
-    return jax.vmap(ends)(rows, moves).reshape(-1, 2)
+        return jnp.stack([jax.vmap(at)(jnp.arange(len(steps)), s * steps) for s in (-1, 1)], -1)
+
+    return jax.vmap(ends)(rows, steps).reshape(-1, 2)
+
+
+def _by_effects(problem: Problem, solution: Solution, shared: tuple[Traced, Any]) -> Array:
+    """The slope of each prediction along each error of its row's effects."""
+    (function, rows), params = shared, problem.layout.unravel(solution.values)
+
+    def slopes(row: Any, known: Known) -> Array:
+        at = lambda step: function(params, problem.constants, (row, known.moved(step)))
+        size = len(known.mode)
+        return slopes_along(at, jnp.zeros(size), jnp.eye(size), mode_for(function.operations))
+
+    return jax.vmap(slopes)(*rows).reshape(-1, rows[1].mode.shape[1])
 
 
 def _quantiles(problem: Problem, each: tuple[Solution, Array], shared: tuple[Any, ...]) -> Any:
@@ -264,7 +299,8 @@ def _quantiles(problem: Problem, each: tuple[Solution, Array], shared: tuple[Any
     def quantiles(row: Any) -> Any:
         def one(number: Array) -> Any:
             model = problem.model(problem.params(solution.free + moves[number]))
-            design = take(own_row(model, row), None)
+            model = with_drawn_effects(model, row[1], key_for(key, number, 2))
+            design = take(own_row(model, row[0]), None)
             drawn = draw(model, key_for(key, number, 1), 1, design)
             if isinstance(drawn, dict) and isinstance(design, dict):
                 drawn = {name: x for name, x in drawn.items() if x is not design.get(name)}

@@ -11,6 +11,7 @@ from jax import Array
 from jaxest._runtime.mesh import on_host
 from jaxest._runtime.tracing import is_tracer
 from jaxest.core.data.frames import Unreadable, as_table, check_indexes, values_of
+from jaxest.core.effects.problem import Mixed
 from jaxest.core.errors import DataError, listing, rows_named
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
@@ -20,7 +21,9 @@ from jaxest.optimize.derivatives import slopes_along
 
 def has_scores(fit: Fit) -> bool:
     """Whether the likelihood is a sum of terms that the library can see."""
-    return fit.problems.groups[0].form.rowwise or fit.model.defines("log_likelihood_terms")
+    if isinstance(problem := fit.problems.groups[0], Mixed):
+        return problem.group_count > 1
+    return problem.form.rowwise or fit.model.defines("log_likelihood_terms")
 
 
 def scores(problem: Problem, free: Array, basis: Array, columns: tuple[Array, ...]) -> Array:
@@ -83,7 +86,7 @@ def cluster_codes(fit: Fit, clusters: Any, lengths: list[int], live: Any = None)
     `live(k)` marks the rows of dataset k that count; the others need no label.
     """
     if isinstance(clusters, str):
-        clusters = _column(fit, clusters)
+        clusters = source_column(fit, clusters)
     apart = labels_apart(fit, clusters)
     for k, data in enumerate(_datasets(fit)):
         check_indexes(data=data, clusters=clusters[k] if apart else clusters)
@@ -120,7 +123,9 @@ def _datasets(fit: Fit) -> list[Any]:
     return data if member is None else [data[member]]
 
 
-def _column(fit: Fit, name: str) -> Any:
+def source_column(fit: Fit, name: str) -> Any:
+    """A column of the data as the fit was given them."""
+
     def pick(data: Any) -> Any:
         data = as_table(data)
         if not isinstance(data, Mapping) or name not in data:

@@ -12,11 +12,13 @@ from jax import Array
 from jaxest._runtime.tracing import namespace, tracing
 from jaxest._types import Column
 from jaxest.core.data.padding import bucket
+from jaxest.core.effects.problem import Mixed
 from jaxest.core.errors import DataError, ModelError
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.sandwich import Sandwich
 from jaxest.estimate.solution import Solution
+from jaxest.inference.effects.groups import group_codes
 from jaxest.inference.guards import caution, require_estimate
 from jaxest.inference.leverage import corrected, label_moments, lone_directions, unit_parts
 from jaxest.inference.quantity import information_factor
@@ -49,6 +51,7 @@ def robust(
         fit: A fit, single or batched, of a row model or of one with `log_likelihood_terms`.
         clusters: A label for each row, or the name of a column of them. Rows with the same label
             may be dependent. With m clusters, limits are from t with m - 1 degrees of freedom.
+            With random effects, the default is their independent groups.
         sampling_weights: Whether the fit's weights are inverse sampling probabilities, which
             enter the scores' variance squared. By default they are frequencies.
         adjust: A correction for few clusters or rows. "CR2" is Bell and McCaffrey's and "CR3" the
@@ -65,7 +68,11 @@ def robust(
         ValueError: If `adjust` names no correction.
     """
     require_estimate(fit, "robust", traceable=True)
-    if not has_scores(fit):
+    if grouped := isinstance(problem := fit.problems.groups[0], Mixed):
+        problem.require_groups("jx.robust", "Use jx.bootstrap(fit, parametric=True).")
+        if sampling_weights:
+            raise DataError("With random effects, weights repeat a row within its group.")
+    elif not has_scores(fit):
         raise ModelError(
             f"Robust errors need a score for each row, but {fit.layout.title} defines its "
             "likelihood on the whole data. Define log_likelihood_terms(data), with one term for "
@@ -75,13 +82,15 @@ def robust(
         raise DataError("sampling_weights=True marks the fit's weights, but this fit has none.")
     if isinstance(adjust, str) and adjust.upper() not in _POWERS:
         raise ValueError(f"adjust must be True, 'CR2', 'CR3', 'HC2' or 'HC3', and is {adjust!r}.")
-    codes = None if clusters is None else _codes(fit, clusters)
+    codes = None if clusters is None or grouped else _codes(fit, clusters)
+    codes = group_codes(fit, clusters) if grouped else codes
     codes = codes if codes is None or fit.batched else codes[0]
     sandwich = _sandwich(fit, codes, np.bool_(sampling_weights), adjust)
 
     errors = f"the {f'{adjust.upper()} ' if isinstance(adjust, str) else ''}sandwich estimator"
     if codes is not None:
-        errors += f" over {'' if fit.batched else f'{codes.max() + 1:,} '}clusters"
+        errors += f" over {'' if fit.batched else f'{codes.max() + 1:,} '}"
+        errors += "groups" if clusters is None else "clusters"
     errors += " with sampling weights" * bool(sampling_weights)
     # The basis stays that of the likelihood, which refits and a second call to robust need.
     solution = fit.dense._replace(factor=sandwich.factor @ sandwich.root)

@@ -22,7 +22,8 @@ from jaxest.storage.plain import KINDS, kind_of
 from jaxest.storage.user_code import Absent, AbsentFunction, Code, describe, name_of
 
 # What a result works out on first use is left out, but for these: they take the user's code.
-_KEPT = ("_dense", "_message", "_messages", "_probes", "_quantiles", "bounds", "form", "moments")
+_KEPT = ("_dense", "_message", "_messages", "_probes", "_quantiles", "bounds", "form", "moments",
+         "integration_error")  # fmt: skip
 
 
 @functools.cache

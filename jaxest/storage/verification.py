@@ -103,7 +103,7 @@ def _settle_fit(fit: Fit) -> None:
     if fit.batched:
         irregular = np.flatnonzero(fit.solution.reason != Reason.PEAK).tolist()
         fit._messages.update({k: fit[k].message for k in irregular})
-    _ = fit.message, fit.dense
+    _ = fit.message, fit.dense, fit.integration_error
 
 
 def _settle_posterior(posterior: Quantity) -> None:
@@ -166,7 +166,7 @@ def _formulas(parts: Iterable[Any]) -> set[str]:
 
 def _trace(problem: Problem, passed: Any) -> None:
     """Fingerprint the user's code, so that a later edit is refused as it is for any result."""
-    form, layout = problem.form, problem.layout
+    form, layout = problem.pooled().form, problem.layout
     for term in (term for term in problem.penalties if isinstance(term, PriorTerm)):
         if _own_code(term.distribution) and not _is_absent(term):
             vars(term)["shapes"] = tuple(
@@ -192,7 +192,8 @@ def _trace(problem: Problem, passed: Any) -> None:
             raise _refusal("its parameters or their constraints differ")
     elif passed is not None:
         raise _refusal(f"it lacks some of the code of {layout.title}")
-    vars(form).update(recipe=recipe, fingerprint=fingerprint)
+    for own in (form, problem.form):
+        vars(own).update(recipe=recipe, fingerprint=fingerprint)
 
 
 def _alike(one: Layout, other: Layout) -> bool:

@@ -11,6 +11,8 @@ import numpy as np
 
 from jaxest._types import Data, Generator, Seed, Targets
 from jaxest.core.data.columns import as_arrays
+from jaxest.core.effects.labels import with_numeric_labels
+from jaxest.core.effects.problem import Mixed
 from jaxest.core.errors import DataError, listing
 from jaxest.core.problem import Problem
 from jaxest.core.simulate import draw
@@ -98,11 +100,12 @@ def _with_gaps(design: Any, key: Any, n: int, truth: Any) -> Any:
 
 def _own_rows(fit: Fit, extra: Any) -> Any:
     """The fit's data with the `extra` columns, each row as often as its weight says."""
-    problem = fit.problems.groups[0]
+    problem = fit.problems.groups[0].pooled()
     if fit.source is None:
         raise DataError("This fit does not hold the data as given. Pass n=, and any design=.")
     data, member = fit.source.data, fit.source.member
-    data = as_arrays(data[member] if member is not None and isinstance(data, list) else data)
+    data = data[member] if member is not None and isinstance(data, list) else data
+    data = as_arrays(with_numeric_labels(fit.model, data))
     if member is not None and _is_stacked(data, problem):
         data = jax.tree.map(lambda x: x[member] if np.ndim(x) else x, data)
     if extra is not None:
@@ -139,6 +142,9 @@ def _procedure(fit: Fit) -> Estimator:
         options["tied"] = {tie.name: tie.fn for tie in layout.ties}
     if problem.penalties:
         options["prior"] = {term.key: term.distribution for term in problem.penalties}  # type: ignore[attr-defined]
+    if isinstance(problem, Mixed):
+        options |= {} if problem.integration.automatic else {"nodes": problem.integration.nodes}
+        options |= {"reml": True} if problem.integration.coefficients else {}
     if (restarts := fit.restart_option) is not None:
         options["restarts"] = restarts
     return Estimator(em if fit.method.startswith("EM") else mle, start, **options)

@@ -14,6 +14,7 @@ from jaxest._runtime.settings import current_settings
 from jaxest._runtime.tracing import tracing
 from jaxest._types import Data, Generator, Seed, Targets
 from jaxest.core.data.columns import as_arrays
+from jaxest.core.effects.labels import with_numeric_labels
 from jaxest.core.errors import DataError, EstimationWarning, check_count, check_level, listing
 from jaxest.core.keys import key_data
 from jaxest.core.model import Model
@@ -115,10 +116,14 @@ def make_plan(
         raise DataError("A dict of true values cannot draw data. Pass generator=, or a model.")
     if n is None and design is None and generator is None:
         raise DataError("Give n, the number of rows in each dataset, or a design.")
+    named = gather(estimators, model, interval, options)
     if design is not None and not callable(design):
         prepared = {label: item.prepare_data(design) for label, item in truths.items()}
         truths = {label: pair[0] for label, pair in prepared.items()}
-        design = as_arrays(next(iter(prepared.values()))[1])
+        design = next(iter(prepared.values()))[1]
+        for item in [*truths.values(), *(x.model for x in named.values() if x.model is not None)]:
+            design = with_numeric_labels(item, design)
+        design = as_arrays(design)
         design = jax.tree.map(lambda x: np.array(x) if not isinstance(x, str) else x, design)
         lengths = {len(x) for x in jax.tree.leaves(design) if np.ndim(x)}
         n = lengths.pop() if n is None and len(lengths) == 1 else n
@@ -127,7 +132,6 @@ def make_plan(
     if strangers := [name for name, fn in targets.items() if not callable(fn)]:
         raise TypeError(f"A target is a function of the model, and {strangers[0]} is not one.")
     conditions = [Condition(label, size, x) for label, x in truths.items() for size in sizes(n)]
-    named = gather(estimators, model, interval, options)
     plan = Plan(conditions, named, targets, generator, design, key_data(key), float(level))
     return dataclasses.replace(plan, settings=current_settings(), starts="data")
 

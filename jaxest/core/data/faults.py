@@ -39,6 +39,7 @@ def row_contents(problem: Problem, row: int, shown: list[bool] | None = None) ->
 
 def describe_data(problem: Problem) -> str | None:
     """What is wrong with the data or the weights, if anything."""
+    problem = problem.pooled()
     faults, weights = call(_faults, problem)
     for bad, what in ((weights < 0, "negative"), (~np.isfinite(weights), "NaN or infinite")):
         if bad.any():

@@ -16,7 +16,7 @@ from jaxest.core.data.preparation import model_count, prepared
 from jaxest.core.data.reading import Reader
 from jaxest.core.data.sharding import divided, unmarked
 from jaxest.core.effects.fields import effects_of
-from jaxest.core.effects.intake import grouping_ranks, mixed, restricted_coefficients
+from jaxest.core.effects.intake import check_labels, grouping_ranks, mixed, restricted_coefficients
 from jaxest.core.effects.labels import with_numeric_labels
 from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.hooks import is_rowwise
@@ -137,6 +137,7 @@ def take_in(
         own: tuple[int, ...] = ranks_of(problem, len(lead))
         if has_effects:
             datasets = [data[m] for m in members] if ragged else [data]
+            check_labels(table.form, source[0] if ragged else source)
             problem = mixed(problem, datasets, nodes, coefficients)
             own += grouping_ranks(problem.grouping)
         ranks.append(own)

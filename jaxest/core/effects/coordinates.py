@@ -57,7 +57,8 @@ def _is_standard(found: Found) -> bool:
     return not found.effect.first and has_shortcut(distribution(found), "from_normal")
 
 
-def _range(found: Found) -> Constraint:
+def range_of(found: Found) -> Constraint:
+    """The values that the effect may take."""
     return found.effect.constraint or distribution(found).support_constraint()
 
 
@@ -68,7 +69,7 @@ def blocks_of(model: Model) -> tuple[Block, ...]:
         found = effects_of(model)[name]
         effect, standard = found.effect, _is_standard(found)
         size = (
-            math.prod(effect.shape) if standard else _range(found).independent(effect.shape).sum()
+            math.prod(effect.shape) if standard else range_of(found).independent(effect.shape).sum()
         )
         serial, shape = effect.first is not None, effect.shape
         blocks.append(
@@ -81,7 +82,7 @@ def blocks_of(model: Model) -> tuple[Block, ...]:
 def value_at(found: Found, block: Block, free: Array) -> Array:
     """The effect's value at its coordinates."""
     if not block.standard:
-        return _range(found).constrain(free, block.shape)
+        return range_of(found).constrain(free, block.shape)
     try:
         value = distribution(found).from_normal(free.reshape(block.shape))
     except ModelError:
@@ -120,7 +121,9 @@ def log_prior(model: Model, block: Block, free: Array) -> Array:
     density = distribution(found, previous).log_prob(value)
     if jnp.size(density) > value.size:
         raise _misshapen(block, str(jnp.shape(density)))
-    return jnp.sum(density) + Slot(block.name, block.shape, _range(found)).log_jacobian(own, value)
+    return jnp.sum(density) + Slot(block.name, block.shape, range_of(found)).log_jacobian(
+        own, value
+    )
 
 
 def centre(model: Model, block: Block) -> Array:
@@ -132,7 +135,9 @@ def centre(model: Model, block: Block) -> Array:
     family = distribution(found)
     if not (family.defines("typical") or family.defines("expected_value")):
         return zero
-    free = _range(found).unconstrain(jnp.broadcast_to(family.typical(), block.shape).astype(float))
+    free = range_of(found).unconstrain(
+        jnp.broadcast_to(family.typical(), block.shape).astype(float)
+    )
     return jnp.where(jnp.isfinite(free), free, 0)
 
 

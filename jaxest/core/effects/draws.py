@@ -14,9 +14,11 @@ from jaxest.core.model import Model
 
 
 def draw_effects(model: Model, key: Array, design: Any, rows: int) -> dict[str, Array]:
-    """The value of each effect at each row."""
+    """The value at each row of each effect that has none."""
     values: dict[str, Array] = {}
     for number, (name, found) in enumerate(effects_of(model).items()):
+        if getattr(found.owner, found.field) is not None:
+            continue
         effect, own = found.effect, jax.random.fold_in(key, number)
         column = lambda label, name=name: _column(design, label, name, rows)
         groups = _ranks(list(map(column, effect.by)), rows)

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from jaxest._runtime.tracing import is_tracer
-from jaxest.core.data.columns import read
+from jaxest.core.data.columns import as_column, read
+from jaxest.core.data.frames import Unreadable, as_table
 from jaxest.core.data.padding import bucket
 from jaxest.core.effects import labels
 from jaxest.core.effects.coordinates import Block
@@ -41,24 +42,30 @@ def label_columns(blocks: Sequence[Block], data: Any) -> dict[str, np.ndarray]:
 
 
 def levels_in(
-    blocks: Sequence[Block], columns: Mapping[str, np.ndarray], rows: np.ndarray, length: int
-) -> list[Levels]:
-    """The levels of each effect among `rows`, which are those of `length` that count."""
+    blocks: Sequence[Block], columns: Mapping[str, np.ndarray], rows: np.ndarray, length: int,
+    apart: int = 0, period: int = 0,
+) -> list[Levels]:  # fmt: skip
+    """The levels of each effect among `rows`, which are those of `length` that count.
+
+    Rows from `apart` on share no group with those before, and the order starts again at `period`.
+    """
+    later = lambda first: np.arange(length) >= first
     columns = {name: np.broadcast_to(x, length) for name, x in columns.items()}
     for name, values in columns.items():
         labels.require_labels(name, values, rows)
     found = []
     for block in blocks:
-        groups = labels.combined([columns[name][rows] for name in block.by], len(rows))
+        by = [columns[name] for name in block.by]
+        groups = labels.combined([x[rows] for x in (*by, later(apart))], len(rows))
         if not block.serial:
             found.append(labels.group_levels(groups))
             continue
         if block.over:
             steps = labels.step_numbers(block.over, columns[block.over][rows])
         else:  # a row that does not count is still a step
-            every = labels.combined([columns[name] for name in block.by], length)
+            every = labels.combined([*by, later(period)], length)
             order = np.argsort(every, kind="stable")
-            steps = np.argsort(order)[rows]
+            steps = (np.argsort(order) - np.searchsorted(every[order], every))[rows]
         if (count := int(labels.chain_lengths(groups, steps)[1].sum())) > _MOST_STATES:
             raise DataError(
                 f"The process {block.name} would have {count:,} steps, and the limit is "
@@ -110,6 +117,7 @@ def mixed(
             "Random effects need higher derivatives of log_prob, which its custom derivative does "
             "not have. With diffrax, pass adjoint=diffrax.ForwardMode()."
         )
+    problem = _with_own_labels(problem, datasets)
     size = problem.layout.slots[coefficients].size if coefficients else 0
     lead = problem.columns[0].shape[: -1 - len(form.leaves[form.used[0]].shape)]
     groupings, places = _groupings(problem, datasets, lead, size)
@@ -127,6 +135,27 @@ def mixed(
         grouping=grouping,
         integration=integration._replace(coefficients=coefficients),
     )
+
+
+def _with_own_labels(problem: Problem, datasets: Sequence[Any]) -> Problem:
+    """A row that does not count holds a copy of another, but is still a step of its own chain."""
+    form, columns = problem.form, list(problem.columns)
+    places = jax.tree.unflatten(form.structure, range(len(form.leaves)))
+    ordered = [block for block in form.effects if block.serial and not block.over]
+    if problem.weights is None or len(datasets) > 1:
+        return problem
+    for name, given in label_columns(ordered, datasets[0]).items():
+        k = form.used.index(places[name])
+        columns[k], own = np.array(columns[k]), (..., slice(given.shape[-1]))
+        columns[k][own] = np.where(given != given, columns[k][own], given)
+    return problem.replace(columns=tuple(columns))
+
+
+def check_labels(form: Form, given: Any) -> None:
+    """Refuse a model that computes with labels which are not numbers, and so became codes."""
+    for name in form.labels_read:
+        if isinstance(column := as_column(as_table(given)[name]), Unreadable):
+            raise DataError(f"The model reads column {name!r}, which {column.reason}.")
 
 
 def _groupings(

@@ -12,7 +12,7 @@ from jaxest.core.effects.fields import effects_of
 from jaxest.core.errors import DataError, listing, rows_named
 from jaxest.core.model import Model
 
-_EXACT = 2**24  # whole numbers up to this stay distinct in any floating-point type
+_EXACT = 2**53  # whole numbers below this stay distinct as floats
 _UNEVEN = 1e-6  # of a step
 
 
@@ -46,7 +46,7 @@ def _as_labels(column: Any) -> Any:
         return column
     values = values_of(column)
     numbers = as_column(values) if values.dtype.kind in "biufO" else None
-    if isinstance(numbers, np.ndarray) and not (np.abs(numbers.astype(float)) > _EXACT).any():
+    if isinstance(numbers, np.ndarray) and not (np.abs(numbers.astype(float)) >= _EXACT).any():
         return numbers
     codes = factorised(column)
     return np.where(codes < 0, np.nan, codes)

@@ -19,7 +19,7 @@ def marginal_log_likelihood(model: Any, data: Any) -> Array:
     assert isinstance(problem, Mixed)
     if unset := problem.layout.unset:
         raise DataError(f"The model needs a value for {listing(unset)}. Use fit.model.")
-    if not tracing() and (fault := describe_data(problem.pooled())):
+    if not tracing() and (fault := describe_data(problem)):
         raise DataError(fault)
     return jnp.asarray(call(_loglik, problem.with_nodes(max(problem.rules, default=1))))
 

@@ -6,14 +6,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxest._runtime.lanes import Load
+from jaxest._runtime.tracing import is_tracer
 from jaxest.core.effects.integral import NODE_WORK, laplace, quadrature, restricted
 from jaxest.core.effects.joint import Joint
 from jaxest.core.effects.mode import mode_of
 from jaxest.core.effects.rules import ladder
 from jaxest.core.effects.structure import Grouping
+from jaxest.core.errors import ModelError
 from jaxest.core.form import Column, Form
 from jaxest.core.layout import Params
 from jaxest.core.problem import Problem
@@ -67,6 +70,19 @@ class Mixed(Problem):
     def is_exact(self) -> bool:
         """Whether the joint density is normal in the effects, so that any rule is exact."""
         return self.form.quadratic
+
+    @property
+    def group_count(self) -> int:
+        """How many independent groups there are; in a batch, the most. Crossed effects make one."""
+        return int(np.max(self.grouping.group))
+
+    def require_groups(self, feature: str, advice: str) -> None:
+        """Refuse a feature that needs independent groups."""
+        if not is_tracer(self.grouping.group) and self.group_count < 2:
+            raise ModelError(
+                f"{feature} needs independent groups, but these random effects are crossed or form "
+                f"one chain, so they tie all the rows together. {advice}"
+            )
 
     @property
     def rules(self) -> tuple[int, ...]:

@@ -34,13 +34,15 @@ _TOLERATED = 2.0  # of log-likelihood, to start clear of the plateau where an ef
 def pooled_start(run: Run) -> Solution | None:
     """A start for each item; None if the model's own will do."""
     problem, layout = run.problem, run.problem.layout
+    if not problem.form.effects:
+        return None
     model = layout.build(dict.fromkeys(layout.slots, 0.0), problem.constants)
     if tracing() or run.restarts > 1 or not layout.unset or model.defines("start"):
         return None
     if run.scale == 1:
         with run.batch.compiling_for(1):
             foresee_fit(problem, True)
-    hidden, centres = _hidden(run)
+    hidden, centres = hidden_parameters(run.batch)
     pooled = Run(_pooled(run.batch, hidden, centres), run.datasets, run.settings, key=run.key)
     pooled.rule = Rule(offers=False)
     pooled.unset = searched(pooled.problem, 1, run.settings.max_iter, pooled.rule)
@@ -59,18 +61,19 @@ def pooled_start(run: Run) -> Solution | None:
         free[:, k] = np.where(unseen[:, k], _scanned(run, free, k), free[:, k])
     bad = among(found.reason, Reason.BAD_DATA, Reason.BAD_START)
     start = restarted(found, free)
-    return start._replace(reason=np.where(bad, found.reason, start.reason))
+    values = np.where(bad[:, None], found.values, run.map(_values, free, None))
+    return start._replace(values=values, reason=np.where(bad, found.reason, start.reason))
 
 
-def _hidden(run: Run) -> tuple[list[str], Any]:
+def hidden_parameters(batch: Batch[Problem]) -> tuple[list[str], Any]:
     """The parameters that the pooled rows do not depend on, and the centre of every element."""
-    layout, problem = run.problem.layout, run.batch.member(0).groups[0].pooled()
+    layout, problem = batch.groups[0].layout, batch.member(0).groups[0].pooled()
     rows = np.linspace(0, problem.rows - 1, _PROBES).astype(int)
     # Real rows may saturate the model at an arbitrary point, and scaled ones may miss a condition.
     scaled = lambda x: x / np.maximum(np.abs(x).max(0), 1) if x.dtype.kind == "f" else x
     columns = tuple(np.concatenate([x[rows], scaled(x[rows])]) for x in problem.columns)
     probe = problem.replace(columns=columns, weights=None, length=None, penalties=())
-    with run.batch.compiling_for(0):
+    with batch.compiling_for(0):
         slopes, centres = call(_slopes, probe, scatter(layout.free_size, 0))
     felt = (np.abs(slopes) > _UNFELT).any(0) | np.isnan(slopes).all(0)
     names = [name for k, name in enumerate(layout.slots) if not felt[layout.owners[1] == k].any()]
@@ -94,6 +97,10 @@ def _pooled(batch: Batch[Problem], hidden: list[str], centres: Any) -> Batch[Pro
     groups = tuple(map(pool, batch.groups))
     ranks = tuple(x[: len(jax.tree.leaves(groups[0]))] for x in batch.ranks)
     return dataclasses.replace(batch, groups=groups, ranks=ranks)
+
+
+def _values(problem: Problem, free: Array, _: None) -> Array:
+    return problem.layout.ravel(problem.params(free))
 
 
 def _own_coordinates(problem: Problem, *_: object) -> Array:

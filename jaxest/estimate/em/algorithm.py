@@ -15,9 +15,11 @@ from jaxest._runtime.batch import put
 from jaxest._runtime.tracing import namespace, tracing
 from jaxest._types import Data, Fixed, Prior, Seed, Tied, Weights
 from jaxest.core.data.grouping import take_in_groups
+from jaxest.core.effects.problem import Mixed
 from jaxest.core.model import Model
 from jaxest.core.problem import Problem
 from jaxest.estimate.driver import Problems, drive
+from jaxest.estimate.effects.start import pooled_start
 from jaxest.estimate.em.certificate import certify, free_chart
 from jaxest.estimate.em.step import em_step, maximises_numerically, require_steps
 from jaxest.estimate.fit import Fit
@@ -90,9 +92,9 @@ def _em_step(problem: Problem, values: Array, _: None) -> tuple[Array, Array]:
     return em_step(problem, values)
 
 
-def _stops(run: Run, numbers: np.ndarray, plan: _Plan) -> _Stop:
-    """EM from these restarts. It takes many steps, so only long ones repay a trip to the host."""
-    if len(numbers) * run.problem.load().work >= _LONG_STEP:
+def _stops(run: Run, numbers: Any, plan: _Plan) -> _Stop:
+    """EM from these starts. It takes many steps, so only long ones repay a trip to the host."""
+    if len(run.members) * run.problem.load().work >= _LONG_STEP:
         return drive(expect_and_maximise, run.batch, run.members, numbers, plan, None, run.progress)
     passes = _USUAL_STEPS if plan.accelerate else plan.max_steps
     return run.map(expect_and_maximise, numbers, plan, passes)
@@ -125,13 +127,15 @@ def em(
     progress: bool | None = None,
     accelerate: bool = True,
     trace: bool | None = None,
+    nodes: int | None = None,
 ) -> Fit:
     """Maximise the likelihood by EM. Errors and the verdict come from the observed likelihood.
 
     Args:
-        model: A `jx.Model` with EM steps, or with `complete_log_prob` and `latent`.
+        model: A `jx.Model` with EM steps, with random effects in independent groups, or
+            with `complete_log_prob` and `latent`.
         data, weights, by, fixed, tied, prior, missing, restarts, key, batched: As for `jx.mle`.
-        max_iter, tol, progress: Likewise.
+        max_iter, tol, progress, nodes: Likewise.
         accelerate: Extrapolate where that is no worse, and finish by Newton's method. False is
             the textbook sequence and nothing else, for up to 10,000 steps by default.
         trace: Keep the log-likelihood of each step in `fit.trace`; by default not for a batch.
@@ -147,9 +151,11 @@ def em(
     whole = isinstance(example, Model) and example.defines("e_step")
     intake = take_in_groups(
         model, data, weights=weights, by=by, fixed=fixed, tied=tied, prior=prior, missing=missing,
-        batched=batched, as_given=whole,
+        batched=batched, as_given=whole, nodes=nodes,
     )  # fmt: skip
     require_steps(example)
+    if isinstance(problem := intake.batch.groups[0], Mixed):
+        problem.require_groups("jx.em", "Use jx.mle.")
     if max_iter is None:
         max_iter = 2 * _ACCELERATED_STEPS if accelerate else 10_000
     run = prepare(intake, restarts, key, max_iter, tol, progress)
@@ -172,7 +178,7 @@ def solve_by_em(run: Run, accelerate: bool = True, trace: bool = False) -> tuple
     if by_map and accelerate and run.restarts > 1:
         stop, serious = _race(run, plan)
     else:
-        stop = _stops(run, run.numbers(), plan)
+        stop = _stops(run, pooled_start(run) or run.numbers(), plan)
         serious = np.ones(len(run.members), bool)
     stopped, textbook = stop.solution, exact and not accelerate
 

@@ -1,5 +1,6 @@
 """One step of EM on a problem."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,9 @@ from jax import Array
 
 from jaxest._jaxpr.vector_math import vectorised
 from jaxest._runtime.kernels import is_quick
+from jaxest.core.effects.fields import effects_of
+from jaxest.core.effects.problem import Mixed
+from jaxest.core.effects.surrogate import expected_complete
 from jaxest.core.errors import ModelError
 from jaxest.core.hooks import is_rowwise, scalar
 from jaxest.core.latent.marginal import has_latent, writes_e_step
@@ -42,7 +46,7 @@ def writes_q(model: Any) -> bool:
 
 def has_q(model: Any) -> bool:
     """Whether there is a Q for a numerical M-step to maximise."""
-    return writes_q(model) or derives_e_step(model)
+    return writes_q(model) or derives_e_step(model) or bool(effects_of(model))
 
 
 def has_steps(model: Any) -> bool:
@@ -66,6 +70,7 @@ def maximises_numerically(problem: Problem) -> bool:
     layout = problem.layout
     model = layout.build(dict.fromkeys(layout.slots, 0.0), problem.constants)
     restricted = bool(problem.penalties) or bool(layout.held.any())
+    restricted |= isinstance(problem, Mixed)
     return has_q(model) and (restricted or not model.defines("m_step"))
 
 
@@ -96,6 +101,12 @@ def expectation(problem: Problem, params: Params) -> tuple[Array, Any]:
 
 def surrogate(problem: Problem, params: Params) -> Surrogate:
     """The E-step, as the function of free coordinates that an M-step maximises."""
+    if isinstance(problem, Mixed):
+        expected = expected_complete(problem, params)
+        complete = lambda free: expected(new := problem.params(free)) + problem.penalty(new)
+        return Surrogate(
+            problem.loglik(params), functools.partial(expand, complete, mode=problem.mode)
+        )
     if not writes_q(problem.model(params)):
         return Surrogate(problem.loglik(params), completed(problem, params).expand)
     loglik, stats = expectation(problem, params)

@@ -67,7 +67,7 @@ def describe(problem: Problem, solution: Solution) -> str:
         case Reason.PEAK:
             return _peak(problem, solution)
         case Reason.BAD_DATA:
-            return str(describe_data(problem.pooled()))
+            return str(describe_data(problem))
         case Reason.BAD_START:
             return describe_start(problem, np.asarray(solution.values))
         case Reason.NO_VALUE:

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxest._types import Column, Data, Seed, Targets
+from jaxest.core.effects.problem import Mixed
 from jaxest.core.errors import DataError, check_count
 from jaxest.core.keys import key_data
 from jaxest.core.problem import Problem
@@ -15,6 +17,7 @@ from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Mark, Reason, Status
 from jaxest.inference.bootstrap.parametric import redrawn
 from jaxest.inference.bootstrap.result import Bootstrap, Plan, Units
+from jaxest.inference.effects.groups import group_codes
 from jaxest.inference.guards import caution, require_estimate, require_rows
 from jaxest.inference.quantity import quantity_of
 from jaxest.inference.refits import Varied, members, refit, unstacked, varied
@@ -50,6 +53,7 @@ def bootstrap(
         replicates: The number of refits to each dataset.
         fn: A name or a function of the model to describe. By default, every parameter.
         clusters: A label for each row, or the name of a column of them, to resample whole clusters.
+            With random effects, the default is their independent groups.
         parametric: Whether to draw new data from the fitted model, keeping the covariates.
         design: For parametric draws, columns to add to the data, such as censoring limits.
         sampling_weights: Whether rows carry their weights with them. By default whole-number
@@ -71,10 +75,15 @@ def bootstrap(
         raise ValueError("A parametric bootstrap draws from the model, so it takes no clusters.")
     if design is not None and not parametric:
         raise ValueError("design is for drawing from the model, so it needs parametric=True.")
-    if not parametric:
+    if grouped := isinstance(problem := fit.problems.groups[0], Mixed):
+        if not parametric:
+            problem.require_groups(
+                "Resampling", "Pass parametric=True for the parametric bootstrap."
+            )
+    elif not parametric:
         require_rows(fit, "Resampling", "Pass parametric=True, which needs sample_data.")
     quantity, singles = quantity_of(fit, fn), members(fit)
-    units = _units(fit, singles, clusters, sampling_weights)
+    units = _groups(fit, clusters) if grouped else _units(fit, singles, clusters, sampling_weights)
     values = np.full((len(singles), replicates, fit.layout.size), np.nan)
     status = np.full(values.shape[:2], Status.NOT_FINITE)
     for number, single in enumerate(singles):
@@ -84,7 +93,7 @@ def bootstrap(
         if parametric:
             seed = int(random.integers(2**63))
             batches = iter([redrawn(single, single, seed, replicates, design, sampling_weights)])
-        elif clusters is None and (units[number].counts == 1).all():
+        elif clusters is None and not grouped and (units[number].counts == 1).all():
             # The datasets of a batch keep one length, so that they share compiled code.
             rows = single.problems.groups[0].rows if fit.batched else None
             batches = _picked(single, rows, random, replicates)
@@ -97,7 +106,7 @@ def bootstrap(
         refits = Fit(single.problems, jax.tree.map(lambda *x: np.concatenate(x), *parts))
         values[number] = _limits_of(refits)
         status[number] = refits.status
-    scheme = "rows" if clusters is None else "clusters"
+    scheme = "clusters" if clusters is not None else "groups" if grouped else "rows"
     plan = Plan("draws from the fitted model" if parametric else f"resampled {scheme}", units)
     values, status = unstacked(fit, (values, status))
     result = Bootstrap.of(fit, plan, values, status, quantity)
@@ -113,6 +122,15 @@ def _limits_of(refits: Fit) -> np.ndarray:
         [marks == Mark.RISES, marks == Mark.FALLS], refits.layout.bounds[::-1], refits.flat_params
     )
     return np.where((refits.converged | ran_off)[:, None], ends, np.nan)
+
+
+def _groups(fit: Fit, clusters: Any) -> list[Units]:
+    """Random effects leave whole groups to resample, each of which is one term."""
+    units = []
+    for k, codes in enumerate(group_codes(fit, clusters)):
+        counts = fit.problems.member(k).groups[0].grouping.counts[1:]  # type: ignore[attr-defined]
+        units.append(Units(codes[: len(counts)], counts, np.ones(codes.max() + 1)))
+    return units
 
 
 def _units(fit: Fit, singles: list[Fit], clusters: Any, sampling_weights: bool) -> list[Units]:
@@ -178,4 +196,6 @@ def _with_rows(problem: Problem, rows: Array, length: Array) -> Problem:
 
 
 def _reweighted(problem: Problem, weights: Array, _: None) -> Problem:
+    if isinstance(problem, Mixed):
+        return problem.counting(jnp.append(0, weights))
     return with_weights(problem, weights)

@@ -163,7 +163,7 @@ class Bootstrap(FitResult):
         roots, found = stacked(self.fit, self.linear._replace(coarse=False).root), []
         for single, units, root in zip(members(self.fit), self.plan.units, roots, strict=True):
             influence, counts = single.map(row_scores, None, single.dense) @ root.T, np.ones(1)
-            if single.problems.groups[0].form.rowwise:
+            if single.problems.groups[0].pooled().form.rowwise:
                 totals, counts = np.zeros((len(units.counts), len(root))), units.counts
                 np.add.at(totals, units.codes, influence * units.weights[:, None])
                 influence = totals

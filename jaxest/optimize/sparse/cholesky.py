@@ -81,6 +81,16 @@ def factorise(pattern: Pattern, entries: Array) -> Factor:
     return Factor(pattern, entries, jnp.abs(pivots), jnp.log(pivots), inverse, log_det)
 
 
+def selected_inverse(pattern: Pattern, entries: Array) -> Array:
+    """The inverse at each entry, and twice that off the diagonal: the log determinant's slope."""
+
+    def log_det(entries: Array) -> Array:
+        factor = factorise(pattern, entries)
+        return jnp.sum(factor.log_pivots) + factor.dense_log_det
+
+    return jax.grad(log_det)(entries)
+
+
 @jax.custom_jvp
 def _inverse(matrix: Array) -> tuple[Array, Array]:
     """The inverse and the log determinant. Their derivatives need no further factorisation."""
