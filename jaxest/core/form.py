@@ -106,7 +106,10 @@ class Form:
     @functools.lru_cache(maxsize=_MOST_FORMS)  # noqa: B019
     def holding(self, names: tuple[str, ...]) -> Form:
         """The form in which these parameters are fixed too, at the problem's values."""
-        return dataclasses.replace(self, layout=self.layout.holding(names)) if names else self
+        assert self.recipe is not None
+        shapes = {name: slot.shape for name, slot in self.layout.slots.items()}
+        layout = Layout(self.recipe.skeleton.model(), shapes, (*self.recipe.fixed, *names))
+        return dataclasses.replace(self, layout=layout)
 
     def assemble(self, columns: Sequence[Any], lead: tuple[int, ...] = ()) -> Any:
         """A row, or with `lead` several, from the used columns. Zeros stand for the others."""

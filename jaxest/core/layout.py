@@ -140,24 +140,11 @@ class Layout:
         self.offsets = dict(zip(self.slots, np.cumsum([0, *sizes]).tolist(), strict=False))
         self.size = sum(sizes)
         self._hold(fixed)
-        self._summarise()
-
-    def _summarise(self) -> None:
         slots = self.slots.values()
         self.held = _joined(slot.held for slot in slots)
         self.independent = _joined(slot.independent for slot in slots)
         self.logarithmic = _joined(slot.logarithmic for slot in slots)
         self.free_size = len(self.logarithmic)
-
-    def holding(self, names: Sequence[str]) -> Layout:
-        """The layout in which these whole parameters are fixed too."""
-        new = object.__new__(Layout)
-        vars(new).update({k: x for k, x in vars(self).items() if not hasattr(Layout, k)})
-        new.unset = [name for name in self.unset if name not in names]
-        whole = lambda slot: slot.holding(np.ones(slot.shape, bool))
-        new.slots = {k: whole(x) if k in names else x for k, x in self.slots.items()}
-        new._summarise()
-        return new
 
     def _hold(self, fixed: Iterable) -> None:
         held = np.zeros(self.size, bool)

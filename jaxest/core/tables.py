@@ -86,12 +86,16 @@ class Result(abc.ABC):
     labels: Labels | None = None
 
     @property
+    def _dataset_labels(self) -> Labels | None:
+        return self.labels
+
+    @property
     def groups(self) -> list[Any]:
         """The label of each dataset, in the order of the leading axis."""
-        return list(require_labels(self.labels).values)
+        return list(require_labels(self._dataset_labels).values)
 
     def _labelled(self, table: Mapping[str, Sequence[Any]]) -> Mapping[str, Sequence[Any]]:
-        return table if self.labels is None else self.labels.applied(table)
+        return table if (labels := self._dataset_labels) is None else labels.applied(table)
 
     def _labelled_page(self) -> Page:
         page = self._page()

@@ -10,7 +10,8 @@ from jax import Array
 
 from jaxest._runtime.mesh import on_host
 from jaxest._runtime.tracing import is_tracer
-from jaxest.core.data.frames import Unreadable, as_table, check_indexes, values_of
+from jaxest.core.data.frames import Unreadable, as_table, check_indexes
+from jaxest.core.data.selection import numbered
 from jaxest.core.effects.problem import Mixed
 from jaxest.core.errors import DataError, listing, rows_named
 from jaxest.core.problem import Problem
@@ -151,11 +152,5 @@ def _numbered(labels: Any) -> np.ndarray:
     """Labels of any kind as integers, with -1 where one is missing."""
     if is_tracer(labels):
         raise DataError("Cluster labels must be known when tracing: pass a NumPy array.")
-    array = values_of(labels)
-    array = array[:, 0] if array.shape[1:] == (1,) else array
-    if array.dtype != object:
-        return np.where(array != array, -1, np.unique(array, return_inverse=True)[1])
-    seen: dict[Any, int] = {}
-    missing = lambda x: x is None or type(x).__name__ == "NAType" or x != x
-    codes = [-1 if missing(x) else seen.setdefault(x, len(seen)) for x in array.ravel()]
-    return np.reshape(codes, array.shape)
+    codes = numbered(labels)
+    return codes[:, 0] if codes.shape[1:] == (1,) else codes

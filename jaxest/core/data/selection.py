@@ -14,6 +14,7 @@ from jaxest.core.data.frames import (
     is_frame,
     is_series,
     names_of,
+    shape_of,
     values_of,
 )
 
@@ -96,6 +97,12 @@ def factorised(column: Any) -> tuple[np.ndarray, list[Any]]:
     places = np.full(len(found) + 1, -1)
     places[present] = np.arange(len(present))
     return places[codes], [found[k] for k in present]
+
+
+def numbered(labels: Any) -> np.ndarray:
+    """The codes of `factorised`, for labels of any shape."""
+    shape = shape_of(labels)
+    return factorised(labels if len(shape) == 1 else values_of(labels).ravel())[0].reshape(shape)
 
 
 def _distinct(column: Any) -> tuple[np.ndarray, list[Any]]:

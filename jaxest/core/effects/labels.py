@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxest._runtime.tracing import is_tracer
 from jaxest.core.data.columns import as_column
-from jaxest.core.data.frames import Unreadable, as_table, categories_of, values_of
+from jaxest.core.data.frames import Unreadable, as_table, values_of
+from jaxest.core.data.selection import numbered
 from jaxest.core.effects.fields import effects_of
 from jaxest.core.errors import DataError, listing, rows_named
 from jaxest.core.model import Model
@@ -48,22 +49,8 @@ def _as_labels(column: Any) -> Any:
     numbers = as_column(values) if values.dtype.kind in "biufO" else None
     if isinstance(numbers, np.ndarray) and not (np.abs(numbers.astype(float)) >= _EXACT).any():
         return numbers
-    codes = factorised(column)
+    codes = numbered(column)
     return np.where(codes < 0, np.nan, codes)
-
-
-def factorised(column: Any) -> np.ndarray:
-    """Labels of any kind as whole numbers in their own order, with -1 where one is missing."""
-    values = values_of(column)
-    if values.dtype != object:
-        return np.where(values != values, -1, np.unique(values, return_inverse=True)[1])
-    cells = values.ravel().tolist()
-    missing = lambda x: x is None or type(x).__name__ == "NAType" or x != x
-    seen = {x for x in set(cells) if not missing(x)}
-    declared = categories_of(column)
-    order = declared[0] if declared else sorted(seen, key=lambda x: (type(x).__name__, x))
-    places = {label: k for k, label in enumerate(order)}
-    return np.array([places.get(x, -1) for x in cells], int).reshape(values.shape)
 
 
 def _as_steps(name: str, column: Any) -> Any:

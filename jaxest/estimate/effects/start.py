@@ -43,6 +43,7 @@ def pooled_start(run: Run) -> Solution | None:
         with run.batch.compiling_for(1):
             foresee_fit(problem, True)
     hidden, centres = hidden_parameters(run.batch)
+    hidden = [name for name in hidden if not layout.held[layout.locate(name)].any()]
     pooled = Run(_pooled(run.batch, hidden, centres), run.datasets, run.settings, key=run.key)
     pooled.rule = Rule(offers=False)
     pooled.unset = searched(pooled.problem, 1, run.settings.max_iter, pooled.rule)

@@ -15,6 +15,7 @@ from jaxest.core.effects.fields import effects_of
 from jaxest.core.effects.intake import label_columns, levels_in
 from jaxest.core.effects.labels import Levels, with_numeric_labels
 from jaxest.core.errors import DataError, ModelError
+from jaxest.core.labels import Labels
 from jaxest.core.links import wald_interval
 from jaxest.core.problem import Problem
 from jaxest.core.tables import Page, Result
@@ -52,7 +53,7 @@ def effects(fit: Fit) -> Effects:
         x.name: np.stack([getattr(e, field)[x.name] for e in found]) for x in blocks
     }
     fields = {field: stack(field) for field in ("value", "se", "conditional_sd")}
-    return dataclasses.replace(found[0], **fields)
+    return dataclasses.replace(found[0], **fields, datasets=fit.labels)
 
 
 def _of_one(fit: Fit) -> Effects:
@@ -133,13 +134,18 @@ class Effects(Result):
         terms: A name for each element of one value.
     """
 
-    labels: dict[str, np.ndarray]
+    labels: dict[str, np.ndarray] = dataclasses.field()  # type: ignore[assignment]
     value: dict[str, np.ndarray]
     se: dict[str, np.ndarray]
     conditional_sd: dict[str, np.ndarray]
     terms: dict[str, tuple[str, ...]]
     bounds: dict[str, tuple[np.ndarray, np.ndarray]]
     title: str
+    datasets: Labels | None = None
+
+    @property
+    def _dataset_labels(self) -> Labels | None:
+        return self.datasets
 
     def conf_int(self, *, level: float = 0.95) -> dict[str, np.ndarray]:
         """Intervals for the effects, formed on the scale on which each is unbounded.

@@ -208,7 +208,7 @@ def averaged(fn: Callable[[Any], Array], model: Any, known: Known | None) -> Arr
 
 
 def with_drawn_effects(model: Any, known: Known | None, key: Array) -> Any:
-    """The model with one draw of a row's effects. Without `known`, they are those of a new group."""
+    """The model with one draw of a row's effects. Without `known`, of a new group."""
     if known is None:
         for number, name in enumerate(effects_of(model)):
             found = effects_of(model)[name]
