@@ -8,7 +8,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import jaxpr_as_fun
 
+from jaxest._jaxpr.jaxprs import used_inputs
 from jaxest._jaxpr.safe_derivatives import with_finite_derivatives
 from jaxest._runtime.kernels import call_current
 from jaxest._types import PyTree, Row
@@ -52,15 +54,23 @@ def _rule(model: Any, row: Row) -> Rule:
         return domain.rule(lambda point: _term(model, row, point), level)
     numbers, static = eqx.partition((model, row), eqx.is_array)
 
-    # Declaring the derivative keeps the search's loops from ruling out reverse mode.
-    @jax.custom_jvp
-    def place(numbers: Any) -> Rule:
+    def search(numbers: Any) -> Rule:
         model, row = eqx.combine(numbers, static)
         return as_domain(model.latent(row)).rule(lambda point: _term(model, row, point), level)
 
+    closed, shapes = jax.make_jaxpr(search, return_shape=True)(numbers)
+    # Whatever enters a custom derivative counts as read, so the other columns stay outside.
+    pairs = zip(jax.tree.leaves(numbers), used_inputs(closed.jaxpr), strict=True)
+    needed = [x if used else jnp.zeros_like(x) for x, used in pairs]
+
+    # Declaring the derivative keeps the search's loops from ruling out reverse mode.
+    @jax.custom_jvp
+    def place(needed: list[Array]) -> Rule:
+        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(closed)(*needed))
+
     place.defjvp(lambda args, _: (rule := place(*args), jax.tree.map(jnp.zeros_like, rule)))
     with jax.named_scope(_SCOPE):
-        return place(lax.stop_gradient(numbers))
+        return place(lax.stop_gradient(needed))
 
 
 def terms(model: Any, row: Row, points: Array) -> Array:
