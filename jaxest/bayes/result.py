@@ -10,9 +10,12 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxest._runtime.batch import take
 from jaxest._types import Numeric, Seed, Target, Values
 from jaxest.bayes.answer import STATUS_OF, Answer, generator
+from jaxest.bayes.atoms import Atoms
 from jaxest.bayes.conjugate.rules import Conjugate, live_terms
+from jaxest.bayes.export import data_tree
 from jaxest.bayes.messages import describe, unsettled
 from jaxest.bayes.methods.nuts import Nuts
 from jaxest.bayes.predictive import BatchOfPriors, Predictive, predictive, updated_prior
@@ -20,8 +23,11 @@ from jaxest.bayes.summaries import Ledger, Marginals, kind_of
 from jaxest.core.errors import DataError, EstimationWarning, check_count
 from jaxest.core.keys import key_data
 from jaxest.core.layout import Layout
-from jaxest.core.tables import Page, Result, require, tidy
+from jaxest.core.problem import Problem
+from jaxest.core.tables import Page, Result, tidy
 from jaxest.estimate.solution import Status
+
+_CHAINS = (4, 1000)  # the shape that independent draws take
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -308,25 +314,53 @@ class Posterior(Quantity):
         draws = self.marginals.each(n, functools.partial(self.marginals.from_atoms, resample))
         return self._shaped(self._lead(draws))
 
-    def to_arviz(self) -> Any:
+    @functools.cached_property
+    def _atoms(self) -> Atoms:
+        """Kept, since replicated datasets are drawn one call at a time."""
+        answer, rows = self._source("A draw of the model")
+        with np.errstate(all="ignore"):
+            return take(answer.atoms(rows), 0)
+
+    def _problem(self, purpose: str) -> Problem:
+        """One dataset's problem, set at a typical value."""
+        answer, rows = self._source(purpose)
+        problem = answer.problems.member(answer.members[rows[0]]).groups[0]
+        mean = self._ledger.mean[0]
+        return problem.replace(values=mean if np.isfinite(mean).all() else self._chains()[0, 0])
+
+    def _chains(self) -> np.ndarray:
+        """Flat values, (chains, draws, elements): those of NUTS, or else independent draws."""
+        answer, rows = self._source("A set of chains")
+        if isinstance(answer, Nuts):
+            return answer.draws[rows[0]]
+        values, weights = self._atoms
+        rng = generator(self.marginals.key, 5)
+        return values[rng.choice(len(weights), _CHAINS, p=weights)]
+
+    def sample_model(self, key: Seed = None) -> Any:
+        """The model at one draw of its parameters, made with a JAX `key` or an integer seed."""
+        problem, (values, weights) = self._problem("A draw of the model"), self._atoms
+        problem.checked_fingerprints()
+        drawn = values[generator(key_data(key), 6).choice(len(weights), p=weights)]
+        return problem.model(jax.device_put(self.layout.unravel(drawn)))
+
+    def to_arviz(self, *, log_likelihood: bool = True) -> Any:
         """An ArviZ data tree: the chains of NUTS, or else four chains of independent draws.
+
+        It holds the data too, and the sampler's statistics.
+
+        Args:
+            log_likelihood: Whether to add that of each observation at each draw, which is large.
 
         Raises:
             ValueError: For a batch.
             DataError: If no method gave a posterior.
         """
-        arviz = require("arviz_base", "arviz")
-        answer, rows = self._source("The export to ArviZ")
+        answer, rows = self._source(purpose := "The export to ArviZ")
+        stats = None
         if isinstance(answer, Nuts):
-            groups = {
-                "posterior": self._shaped(answer.draws[rows[0]]),
-                "sample_stats": {"diverging": answer.diverging[rows[0]]},
-            }
-        else:
-            chains = lambda x: x.reshape(4, -1, *x.shape[1:])
-            groups = {"posterior": {name: chains(x) for name, x in self.sample().items()}}
-        moving = [name for name, slot in self.layout.slots.items() if not slot.held.all()]
-        return arviz.from_dict(groups | {"posterior": {n: groups["posterior"][n] for n in moving}})
+            stats = take(answer.stats or {"diverging": answer.diverging}, rows[0])
+        return data_tree(self._problem(purpose), self._chains(), stats, log_likelihood)
 
     def __len__(self) -> int:
         if not self.batched:

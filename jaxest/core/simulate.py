@@ -35,7 +35,8 @@ def simulate(model: Any, key: Seed = None, n: int | None = None, design: Data = 
     """Draw one dataset.
 
     Args:
-        model: A model with every parameter set, or a single fit.
+        model: A model with every parameter set, or a single fit. Or a single posterior: the
+            rows then share one draw of the parameters.
         key: A JAX key or an integer seed.
         n: The number of rows, if there is no design.
         design: A dataset of covariates and censoring limits, with one row for each row to draw.
@@ -48,7 +49,7 @@ def simulate(model: Any, key: Seed = None, n: int | None = None, design: Data = 
         DataError: If a parameter is unset or outside its constraint, or the sampler needs a design.
         ModelError: If the model has no sampler.
     """
-    model = model if isinstance(model, Model) else _fitted(model)
+    model = model if isinstance(model, Model) else _fitted(model, key)
     _check_parameters(model)
     if n is not None and not isinstance(n, (int, np.integer, float)):
         n, design = None, n  # a design given by position
@@ -138,9 +139,13 @@ def _merged(design: Any, drawn: Any) -> Any:
     return {**design, **drawn} if both else drawn
 
 
-def _fitted(fit: Any) -> Model:
+def _fitted(fit: Any, key: Seed) -> Model:
+    if hasattr(fit, "sample_model"):
+        return fit.sample_model(key)
     if not isinstance(getattr(fit, "model", None), Model):
-        raise ModelError(f"simulate takes an instance of jx.Model or a fit, not {fit!r}.")
+        raise ModelError(
+            f"simulate takes an instance of jx.Model, a fit or a posterior, not {fit!r}."
+        )
     if getattr(fit, "batched", False):
         raise DataError("simulate takes one fit. Pick one from the batch, as in fits[0].")
     fit.require_unchanged()

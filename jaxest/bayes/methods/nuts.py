@@ -29,6 +29,11 @@ RIVAL = 1e-2  # the importance of the least mode at which a chain starts
 _MOST_DIVERGENT = 1e-3  # of the transitions
 _LEAST_SCALE = 1.0  # the strength of the weakest funnel that is worth straightening
 _SEGMENT = 250  # the most draws from one call of the kernel
+# What is kept of each transition, under ArviZ's names
+_STATS = {
+    "lp": float, "diverging": bool, "energy": float, "acceptance_rate": np.float32,
+    "step_size": np.float32, "n_steps": np.int16, "tree_depth": np.int8,
+}  # fmt: skip
 
 
 class _Plan(NamedTuple):
@@ -52,7 +57,7 @@ class _Chain(NamedTuple):
 
 
 def _advance(task: Task, chain: _Chain, options: tuple[Array, ...]) -> tuple[Array, ...]:
-    """One segment of a chain: its points, their heights, its divergences and its next step."""
+    """One segment of a chain: its points, their `_STATS` and its next step."""
     problem, (count, thinning, adapting, acceptance) = task.problem, options
     place = lambda white: chain.point + chain.basis @ white
 
@@ -84,19 +89,21 @@ def _advance(task: Task, chain: _Chain, options: tuple[Array, ...]) -> tuple[Arr
     begin, update, finish = dual_averaging_adaptation(acceptance)
 
     def transition(k: Array, carry: tuple) -> tuple:
-        state, tuning, points, heights, divergent = carry
+        state, tuning, points, stats = carry
         step = jnp.where(adapting, jnp.exp(tuning.log_step_size), chain.step)
         state, info = kernel(key_for(chain.seed, k), state, height, step, origin + 1)
         points = points.at[k // thinning].set(state.position)
-        heights = heights.at[k // thinning].set(state.logdensity)
+        diverged = jnp.maximum(stats[k // thinning, 1], info.is_divergent)
+        own = [state.logdensity, diverged, info.energy, info.acceptance_rate, step]
+        own += [info.num_integration_steps, info.num_trajectory_expansions]
         tuning = update(tuning, jnp.nan_to_num(info.acceptance_rate))
-        return state, tuning, points, heights, divergent.at[k // thinning].max(info.is_divergent)
+        return state, tuning, points, stats.at[k // thinning].set(jnp.array(own, float))
 
-    blank = jnp.zeros((_SEGMENT, len(origin))), jnp.zeros(_SEGMENT), jnp.zeros(_SEGMENT, bool)
+    blank = jnp.zeros((_SEGMENT, len(origin))), jnp.zeros((_SEGMENT, len(_STATS)))
     carry = (sampler.init(origin, height), begin(chain.step), *blank)
-    _, tuning, points, heights, divergent = lax.fori_loop(0, count * thinning, transition, carry)
+    _, tuning, points, stats = lax.fori_loop(0, count * thinning, transition, carry)
     step = jnp.where(adapting, finish(tuning), chain.step)
-    return jax.vmap(place)(points), heights, divergent, step
+    return jax.vmap(place)(points), stats, step
 
 
 @dataclasses.dataclass(eq=False)
@@ -105,6 +112,7 @@ class Nuts(Answer):
 
     draws: np.ndarray  # flat values: (datasets, chains, draws, elements)
     diverging: np.ndarray
+    stats: dict[str, np.ndarray] | None = None  # (datasets, chains, draws); None in old files
 
     def atom_count(self) -> int:
         return self.diverging[0].size
@@ -180,7 +188,7 @@ def _run(
     problems: Batch[Problem], members: np.ndarray, found: ModeSearch, plan: _Plan,
     funnels: tuple[Funnel, ...], shape: tuple[int, int], lanes: int, rng: np.random.Generator,
 ) -> list[np.ndarray]:  # fmt: skip
-    """The draws after the warm-up, which diverged, and the log evidence with its error."""
+    """The draws after the warm-up, their `_STATS`, and the log evidence with its error."""
     (chains, draws), (count, size) = shape, found.centre.shape
     log_density = functools.partial(_log_density, problems, members, found.box, funnels)
     point, basis = _first_points(log_density, found, chains, rng), found.basis
@@ -196,17 +204,17 @@ def _run(
         )
         options = (length, 1 if adapting else plan.thinning, adapting, plan.acceptance)
         ran = tasks(problems, lanes, 64).map(_advance, np.repeat(members, chains), each, options)
-        points, heights, divergent, step = (x.reshape(count, chains, *x.shape[1:]) for x in ran)
+        points, stats, step = (x.reshape(count, chains, *x.shape[1:]) for x in ran)
         point, step = points[:, :, length - 1], np.tile(np.median(step, 1)[:, None], chains)
-        return points[:, :, :length], heights[:, :, :length], divergent[:, :, :length]
+        return points[:, :, :length], stats[:, :, :length]
 
     for window in plan.windows[:-1]:
         basis = _revised(basis, advance(window, True)[0][:, :, window // 10 :])
     advance(plan.windows[-1], True)
     parts = [advance(min(_SEGMENT, draws - done), False) for done in range(0, draws, _SEGMENT)]
-    points, heights, divergent = (np.concatenate(x, 2) for x in zip(*parts, strict=True))
-    evidence = bridge(log_density, found, points, heights, rng)
-    return [bend(funnels, points.reshape(count, -1, size), np)[0], divergent, *evidence]
+    points, stats = (np.concatenate(x, 2) for x in zip(*parts, strict=True))
+    evidence = bridge(log_density, found, points, stats[..., 0], rng)
+    return [bend(funnels, points.reshape(count, -1, size), np)[0], stats, *evidence]
 
 
 def nuts(
@@ -222,7 +230,8 @@ def nuts(
     kept = np.empty((count, chains, draws, layout.size))
     rhat, ess, ess_tail = np.full((3, count, layout.size), np.nan)
     log_evidence, evidence_error = np.full((2, count), np.nan)
-    diverging, finding = np.zeros(kept.shape[:3], bool), np.full(count, Finding.UNMIXED)
+    stats = {name: np.zeros(kept.shape[:3], dtype) for name, dtype in _STATS.items()}
+    diverging, finding = stats["diverging"], np.full(count, Finding.UNMIXED)
     modes, rng = (found.importance > RIVAL).sum(1), generator(key, 1)
     # Two lanes leave one dataset's chains enough items for two cores.
     lanes = 2 if count < 4 else min(problems.groups[0].load().lanes, 8)
@@ -233,9 +242,11 @@ def nuts(
         for rows in slices(np.flatnonzero(wanted), chains * draws * size):
             own, who = take(found, rows), members[rows]
             funnels = () if plan is _QUICK else _funnels(problems, who, own)
-            points, diverging[rows], log_evidence[rows], evidence_error[rows] = _run(
+            points, figures, log_evidence[rows], evidence_error[rows] = _run(
                 problems, who, own, plan, funnels, (chains, draws), lanes, rng
             )
+            for k, whole in enumerate(stats.values()):
+                whole[rows] = figures[..., k]
             values = evaluate(problems, who, points, own.box).values
             kept[rows] = values = values.reshape(len(rows), chains, draws, -1)
             moving = np.flatnonzero(np.ptp(values, (0, 1, 2)) != 0)
@@ -258,7 +269,7 @@ def nuts(
         "log_evidence_error": evidence_error, "modes": modes,
     }  # fmt: skip
     answer = Nuts(
-        problems, members, None, None, log_evidence, finding, diagnostics, kept, diverging
+        problems, members, None, None, log_evidence, finding, diagnostics, kept, diverging, stats
     )
     pieces = slices(np.arange(count), kept[0].size)
     moments = np.concatenate([settled_moments(answer.atoms(rows)) for rows in pieces])

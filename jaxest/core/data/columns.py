@@ -51,11 +51,15 @@ def as_arrays(data: Any) -> Any:
     return jax.tree.unflatten(structure, [None if isinstance(x, Unreadable) else x for x in leaves])
 
 
+def column_keys(structure: Any) -> list[str]:
+    """The name of each leaf; empty for data that are one array."""
+    paths = jax.tree.leaves_with_path(jax.tree.unflatten(structure, range(structure.num_leaves)))
+    return [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
+
+
 def column_names(structure: Any) -> list[str]:
     """How to refer to each leaf in a message."""
-    paths = jax.tree.leaves_with_path(jax.tree.unflatten(structure, range(structure.num_leaves)))
-    keys = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
-    return [f"column {key!r}" if key else "the data" for key in keys]
+    return [f"column {key!r}" if key else "the data" for key in column_keys(structure)]
 
 
 def _as_tree(data: Any) -> Any:
