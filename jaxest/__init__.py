@@ -19,6 +19,10 @@ from jaxest.bayes.conjugate.rules import conjugate
 from jaxest.bayes.evidence import bayes_factor, empirical_bayes
 from jaxest.bayes.posterior import posterior
 from jaxest.bayes.result import Posterior
+from jaxest.checking.comparison import LooComparison, compare
+from jaxest.checking.goodness import goodness_of_fit
+from jaxest.checking.loo import Loo, loo
+from jaxest.checking.residuals import residuals
 from jaxest.core.constraints import (
     Constraint,
     correlation,
@@ -45,7 +49,7 @@ from jaxest.estimate.solution import Status
 from jaxest.inference.audit.report import Audit, audit
 from jaxest.inference.bootstrap.resampling import bootstrap
 from jaxest.inference.bootstrap.result import Bootstrap
-from jaxest.inference.comparison import Comparison, compare
+from jaxest.inference.comparison import Comparison
 from jaxest.inference.components import ComponentChoice, choose_k
 from jaxest.inference.derived import Derived, derive
 from jaxest.inference.em_rate import EMRate, em_rate
@@ -141,6 +145,8 @@ __all__ = [
     "Link",
     "LogNormal",
     "Logistic",
+    "Loo",
+    "LooComparison",
     "Mixture",
     "Model",
     "ModelError",
@@ -183,6 +189,7 @@ __all__ = [
     "em_rate",
     "empirical_bayes",
     "extend",
+    "goodness_of_fit",
     "inner",
     "interval",
     "interval_censored",
@@ -190,6 +197,7 @@ __all__ = [
     "left_censored",
     "load",
     "load_study",
+    "loo",
     "lr_test",
     "mle",
     "ordered",
@@ -202,6 +210,7 @@ __all__ = [
     "process",
     "profile",
     "real",
+    "residuals",
     "right_censored",
     "robust",
     "save",

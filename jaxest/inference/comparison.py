@@ -39,9 +39,7 @@ def compare(fits: Any, *more: Fit) -> Comparison:
         require_fit(fit, "compare")
     for fit in found[1:]:
         require_same_data(found[0], fit)
-    names = [fit.layout.title for fit in found]
-    names = [f"{name} ({k})" if names.count(name) > 1 else name for k, name in enumerate(names)]
-    names = list(fits) if isinstance(fits, Mapping) else names
+    names = names_for(fits, found)
     # The height at which a failed fit stopped says nothing of its model.
     loglik = np.stack([np.where(has_estimate(fit), fit.loglik, np.nan) for fit in found], -1)
     if np.isnan(loglik).any():
@@ -55,6 +53,13 @@ def compare(fits: Any, *more: Fit) -> Comparison:
     sizes, unit = np.stack([fit.degrees_of_freedom for fit in found], -1), common_unit(found)
     status = np.stack([fit.status for fit in found], -1)
     return Comparison(names, sizes, loglik / unit[..., None], nobs / unit, status)
+
+
+def names_for(given: Any, results: Sequence[Any]) -> list[Any]:
+    """The keys if a dict was `given`, or else the models' titles, numbered where they repeat."""
+    names = [result.layout.title for result in results]
+    names = [f"{name} ({k})" if names.count(name) > 1 else name for k, name in enumerate(names)]
+    return list(given) if isinstance(given, Mapping) else names
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -136,10 +141,11 @@ def require_same_data(one: Fit, other: Fit) -> None:
     sizes = [len(fit) if fit.batched else None for fit in (one, other)]
     if sizes[0] != sizes[1]:
         raise DataError("The fits are to different data: they are batches of different sizes.")
-    require_same_observations(_datasets(one), _datasets(other))
+    require_same_observations(datasets(one), datasets(other))
 
 
-def _datasets(fit: Fit) -> Iterator[Problem]:
+def datasets(fit: Fit) -> Iterator[Problem]:
+    """Each problem, set at its estimate."""
     for member, values in enumerate(np.atleast_2d(fit.solution.values)):
         yield fit.problems.member(member).groups[0].replace(values=values)
 

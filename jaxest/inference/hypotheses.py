@@ -57,6 +57,8 @@ class HypothesisTest(Result):
             {"dataset": np.arange(len(statistic))} if np.ndim(self.statistic) else {}
         )
         table |= {"statistic": statistic, "df": np.broadcast_to(self.df, statistic.shape)}
+        if np.isnan(table["df"]).all():  # a test of fit has none
+            del table["df"]
         table["p_value"] = np.atleast_1d(self.p_value)
         return Page(self.title, table, [f"The null distribution is {self.null}.", *self.notes])
 

@@ -14,6 +14,8 @@ from jaxest._runtime.code import fingerprint_of, is_built_in
 from jaxest._runtime.traced import Traced
 from jaxest._types import Data, RowFn, Seed, Values
 from jaxest.core.data.columns import as_arrays
+from jaxest.core.data.frames import as_table, collected
+from jaxest.core.data.snapshot import snapshot
 from jaxest.core.errors import DataError, ModelError, check_count, check_level, listing
 from jaxest.core.form import Column
 from jaxest.core.keys import key_data, key_for
@@ -58,13 +60,14 @@ def predict(fit: Fit, data: Data = None, fn: RowFn | None = None) -> Prediction:
             "or pass fn, as in jx.predict(fit, data, lambda model, row: ...)."
         )
     cast = functools.partial(_rows, fit)
-    if data is not None:
+    if (data := collected(data)) is not None:
         rows = encoded_rows(fit, data, cast)
     elif fit.batched or fit.source is None or fit.source.member is not None:
         raise DataError("Give the rows to predict at: jx.predict(fit, data).")
     else:
         rows = own_rows(fit, cast)
     prediction = Prediction(fit, rows, fn)
+    prediction.table = snapshot(as_table(data), ())
     for text in prediction._derived.withheld_errors():
         caution(text)
     return prediction
@@ -112,6 +115,8 @@ def _at_row(fn: Any, model: Any, row: Any) -> Array:
 
 class Prediction(Result):
     """`value` and `se` have an axis of rows, after a batch's axis."""
+
+    table: Any = None  # new rows as they were given, with the text that labels a plot
 
     def __init__(self, fit: Fit, rows: Any, fn: Any) -> None:
         self.fit, self._rows, self._request = fit, rows, Request(fn)

@@ -20,17 +20,23 @@ from jaxest.core.form import Column, is_missing
 from jaxest.core.keys import key_data, key_for
 from jaxest.core.problem import Problem
 from jaxest.core.simulate import draw
-from jaxest.estimate.fit import Fit
+from jaxest.estimate.fit import Fit, Source
 from jaxest.inference.refits import Varied, varied
 from jaxest.inference.rows import are_frequencies, host_weights, row_count, with_weights
 
 _MOST_ROWS = 1 << 24
 
 
-class _Recipe(NamedTuple):
-    truth: Problem  # its values are the estimate
+class Extras(NamedTuple):
+    """What a sampler may read beside the likelihood's own columns, for each stored row."""
+
     unread: dict[int, Any]  # the leaves of the data that the likelihood does not read
     design: dict[str, Any]
+
+
+class _Recipe(NamedTuple):
+    truth: Problem  # its values are the estimate
+    extras: Extras
     key: Any
     sampler: Fingerprint | None = None
 
@@ -40,40 +46,58 @@ def redrawn(
 ) -> Varied:
     """The problem of the single `fit`, on each of `replicates` datasets drawn from `truth`."""
     problem, source = fit.problems.groups[0], truth.problems.groups[0]
-    extra = {} if design is None else as_arrays(design)
-    if not isinstance(extra, dict):
-        raise DataError("design holds named columns, such as censoring limits, to add to the data.")
-    extra, unread = {k: x for k, x in extra.items() if x is not None}, _unread(truth)
-    if source.form.rowwise:
-        length = row_count(source)
-        if wrong := [k for k, x in extra.items() if np.ndim(x) and len(x) != length]:
-            raise DataError(f"The design's {listing(wrong)} must have the data's {length} rows.")
-        rows = np.where(np.arange(source.rows) < length, np.arange(source.rows), 0)
-        weights = host_weights(source)
-        if source.weights is not None and are_frequencies(weights, sampling_weights):
-            # A row of weight w stands for w observations, and each needs its own draw.
-            if (length := int(weights.sum())) > _MOST_ROWS:
-                raise DataError(f"The weights stand for {length:,} rows: too many to draw.")
-            rows = np.repeat(rows, weights.astype(int))
-            rows = np.pad(rows, (0, bucket(length) - length), "edge")
-            problem, source = (_expanded(p, rows, length) for p in (problem, source))
-        extra, unread = jax.tree.map(lambda x: x[rows] if np.ndim(x) else x, (extra, unread))
-    recipe = _Recipe(source.replace(values=truth.solution.values), unread, extra, key_data(key))
+    rows = observation_rows(source, sampling_weights)
+    extras = extras_of(source, truth.source, design, rows)
+    problem, source = expanded(problem, rows), expanded(source, rows)
+    recipe = _Recipe(source.replace(values=truth.solution.values), extras, key_data(key))
     recipe = recipe._replace(sampler=fingerprint_of(_redraw, problem, np.int64(0), recipe))
     fit = dataclasses.replace(fit, problems=Batch.of(problem))
     return varied(fit, np.zeros(replicates, int), _redraw, np.arange(replicates), recipe)
 
 
-def _expanded(problem: Problem, rows: np.ndarray, length: int) -> Problem:
-    columns = tuple(np.asarray(column)[rows] for column in problem.columns)
-    return problem.replace(columns=columns, weights=None, length=np.int64(length))
+def observation_rows(problem: Problem, sampling_weights: bool = False) -> np.ndarray | None:
+    """The row of each observation, if a row of weight w stands for w that each need a draw."""
+    if problem.weights is None or not are_frequencies(w := host_weights(problem), sampling_weights):
+        return None
+    if (length := int(w.sum())) > _MOST_ROWS:
+        raise DataError(f"The weights stand for {length:,} rows: too many to draw.")
+    return np.repeat(np.arange(problem.rows), w.astype(int))
 
 
-def _unread(fit: Fit) -> dict[int, Any]:
+def extras_of(
+    problem: Problem, source: Source | None, design: Any = None, rows: np.ndarray | None = None
+) -> Extras:
+    """The extras of one dataset, or of its expansion to these `rows`."""
+    extra = {} if design is None else as_arrays(design)
+    if not isinstance(extra, dict):
+        raise DataError("design holds named columns, such as censoring limits, to add to the data.")
+    extras = Extras(_unread(problem, source), {k: x for k, x in extra.items() if x is not None})
+    if not problem.form.rowwise:
+        return extras
+    length, stored = row_count(problem), np.arange(problem.rows)
+    if wrong := [k for k, x in extras.design.items() if np.ndim(x) and len(x) != length]:
+        raise DataError(f"The design's {listing(wrong)} must have the data's {length} rows.")
+    index = np.where(stored < length, stored, 0) if rows is None else _padded(rows)
+    return jax.tree.map(lambda x: x[index] if np.ndim(x) else x, extras)
+
+
+def _padded(rows: np.ndarray) -> np.ndarray:
+    return np.pad(rows, (0, bucket(len(rows)) - len(rows)), "edge")
+
+
+def expanded(problem: Problem, rows: np.ndarray | None) -> Problem:
+    """The problem with a row for each observation."""
+    if rows is None:
+        return problem
+    columns = tuple(np.asarray(column)[_padded(rows)] for column in problem.columns)
+    return problem.replace(columns=columns, weights=None, length=np.int64(len(rows)))
+
+
+def _unread(problem: Problem, source: Source | None) -> dict[int, Any]:
     """`sample` may read what the likelihood does not. What cannot be had is NaN, never zero."""
-    problem, source = fit.problems.groups[0], fit.source
     form = problem.form
     given: dict[int, Any] = {}
+    member = None
     if source is not None:
         data, member = source.data, source.member
         if member is not None and isinstance(data, list):
@@ -95,14 +119,26 @@ def _unread(fit: Fit) -> dict[int, Any]:
     return unread
 
 
+def full_data(problem: Problem, extras: Extras) -> Any:
+    """The dataset, with the columns that the likelihood does not read."""
+    leaves = [extras.unread.get(k, x) for k, x in enumerate(jax.tree.leaves(problem.data()))]
+    return jax.tree.unflatten(problem.form.structure, leaves)
+
+
 def _redraw(problem: Problem, number: Array, recipe: _Recipe) -> Problem:
-    truth = recipe.truth
-    leaves = [recipe.unread.get(k, x) for k, x in enumerate(jax.tree.leaves(truth.data()))]
-    design = jax.tree.unflatten(truth.form.structure, leaves)
-    if recipe.design:
-        design = design | recipe.design if isinstance(design, dict) else recipe.design
+    drawn = drawn_columns(problem, recipe.truth, recipe.extras, key_for(recipe.key, number))
+    problem = problem.replace(columns=tuple(drawn.get(k, x) for k, x in enumerate(problem.columns)))
+    plain = problem.weights is None and problem.length is None
+    return problem if plain else with_weights(problem, problem.row_weights())
+
+
+def drawn_columns(problem: Problem, truth: Problem, extras: Extras, key: Array) -> dict[int, Array]:
+    """Those of the problem's columns that `truth` draws at its values, by their positions."""
+    design = full_data(truth, extras)
+    if extras.design:
+        design = design | extras.design if isinstance(design, dict) else extras.design
     model = truth.model(truth.layout.unravel(truth.values))
-    drawn, old = draw(model, key_for(recipe.key, number), None, design), problem.data()
+    drawn, old = draw(model, key, None, design), problem.data()
     new = drawn
     if isinstance(old, dict) and isinstance(drawn, Mapping):
         new = old | {k: x for k, x in drawn.items() if k in old and x is not design.get(k)}
@@ -118,9 +154,7 @@ def _redraw(problem: Problem, number: Array, recipe: _Recipe) -> Problem:
         )
     # What was missing stays missing, so that a replicate holds as much information as the data.
     cast = lambda x, y: jnp.where(is_missing(y), y, jnp.reshape(x, y.shape).astype(y.dtype))
-    problem = problem.replace(columns=tuple(cast(x, y) for x, y in pairs))
-    plain = problem.weights is None and problem.length is None
-    return problem if plain else with_weights(problem, problem.row_weights())
+    return {k: cast(x, y) for k, (x, y) in enumerate(pairs) if x is not y}
 
 
 def _form_of(data: Any) -> str:

@@ -1,0 +1,1 @@
+"""Whether a model fits, and how well it predicts: for fits and posteriors alike."""

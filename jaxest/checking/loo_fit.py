@@ -1,0 +1,67 @@
+"""Leave-one-out for a fit: refits, or one Newton step for each of many units."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxest.checking.units import Units, own_terms, reweighted
+from jaxest.core.problem import Problem
+from jaxest.estimate.fit import Fit
+from jaxest.estimate.solution import Mark, Reason, Solution, is_estimate
+from jaxest.inference.refits import refit, varied
+from jaxest.inference.rows import row_scores
+
+MOST_EXACT = 1000  # units; the refits take time in the square of their number
+_MOST_SHIFT = 0.1  # the squared length of a step that is trusted, in standard errors
+_MOST_LEVERAGE = 0.2  # the share of the information in a unit whose step is trusted
+_PROBE = 0.1  # in standard errors, for second differences
+_AT_ONCE = 4096  # refits, each of which holds a Hessian
+
+
+def held_out(fit: Fit, units: Units) -> tuple[np.ndarray, np.ndarray]:
+    """Each unit's log density under the fit to the others, and whether that took a refit."""
+    found, exact = np.full(len(units.index), np.nan), np.ones(len(units.index), bool)
+    if len(found) > MOST_EXACT and fit.solution.reason == Reason.PEAK:
+        found, shift, leverage = fit.map(_newton, (units.index, units.removed), fit.dense)
+        exact = ~((shift < _MOST_SHIFT) & (abs(leverage) < _MOST_LEVERAGE) & np.isfinite(found))
+        found = found.copy()
+    chosen = np.flatnonzero(exact)
+    for first in range(0, len(chosen), _AT_ONCE):
+        some = chosen[first : first + _AT_ONCE]
+        found[some] = _refitted(fit, units.index[some], (units.weights - units.removed)[some])
+    return found, exact
+
+
+def _newton(problem: Problem, solution: Solution, units: tuple[Array, Array]) -> tuple[Array, ...]:
+    """The term after one step, the step's squared length, and the unit's leverage.
+
+    In the coordinates of `basis` the information is the identity, less the unit's own share. That
+    share is taken along the unit's score, which is exact where it has rank one, as in a GLM.
+    """
+    (index, removed), free, basis = units, solution.free, solution.basis
+    shared = lambda move: problem.terms(problem.params(free + basis @ move))[index]
+    own = lambda moves: own_terms(problem, index, free + moves @ basis.T)
+    centre = shared(jnp.zeros(len(free)))
+    bend = lambda at, x: removed * (2 * centre - at(_PROBE * x) - at(-_PROBE * x)) / _PROBE**2
+    add = lambda total, axis: (total + bend(shared, axis), None)
+    leverage = lax.scan(add, jnp.zeros(len(index)), jnp.eye(len(free)))[0]
+    scores = row_scores(problem, solution)[index]
+    sizes = jnp.linalg.norm(scores, axis=1, keepdims=True)
+    share = bend(own, scores / jnp.where(sizes > 0, sizes, 1))
+    steps = -(removed / (1 - share))[:, None] * scores
+    return own(steps), jnp.sum(steps**2, 1), leverage
+
+
+def _term(problem: Problem, each: tuple[Array, Array], _: None) -> Array:
+    return own_terms(problem, each[0][None], each[1][None])[0]
+
+
+def _refitted(fit: Fit, index: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    origins = np.zeros(len(index), int)
+    solution = refit(fit, varied(fit, origins, reweighted, (index, weights)), progress=None)
+    with fit.problems.compiling_for(1):
+        found = fit.problems.map(_term, origins, (index, solution.free))
+    # If only this unit identified a parameter, the others have no prediction for it.
+    flat = lambda marks: (marks == Mark.FLAT).sum(-1)
+    known = is_estimate(solution.reason) & (flat(solution.marks) <= flat(fit.solution.marks))
+    return np.where(known, found, np.nan)
