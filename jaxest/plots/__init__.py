@@ -1,6 +1,8 @@
-"""Figures of results. Each module registers its pictures with `plot`."""
+"""Figures of results. Each module registers its pictures with `picture`."""
 
-from jaxest.plots import bayes, inference, studies
+from jaxest.plots import bayes, fitted, inference, predictions, predictive, residuals, studies
 from jaxest.plots.figure import plot
 
-__all__ = ["bayes", "inference", "plot", "studies"]
+__all__ = [
+    "bayes", "fitted", "inference", "plot", "predictions", "predictive", "residuals", "studies",
+]  # fmt: skip

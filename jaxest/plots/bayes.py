@@ -7,25 +7,40 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import ndtr
-lazy from scipy.ndimage import gaussian_filter1d
+from scipy.special import ndtr, ndtri
 
 from jaxest._runtime.kernels import call, call_current
 from jaxest.bayes.conjugate.rules import live_terms
 from jaxest.bayes.result import Posterior
 from jaxest.core.model import Model
 from jaxest.core.problem import Problem
-from jaxest.plots.figure import MOST_PANELS, new_figure, plain, plot
+from jaxest.plots.empirical import smooth_density
+from jaxest.plots.figure import MOST_PANELS, Canvas, canvas, elements, picture, plain
 
-_SCORES = np.linspace(-3.3, 3.3, 221)
-_BLUR = {"conjugate": 0.1, "quadrature": 2.0}  # in steps of the scores; draws need more
+_SCORES = np.linspace(-4.5, 4.5, 301)
 _POINTS = 300
+_FAINT = 1e-3  # of its peak; below this a posterior says too little to be divided by its prior
+_PRIOR_DRAWS = 1 << 15
+# How many draws a method is worth; those of NUTS are counted
+_WORTH = {"conjugate": 30_000, "quadrature": 30_000, "laplace": 8000}
+_LEAST_DRAWS = 1000
+# The width of the outermost 0.2% of the mass over that of 2%: 0.1 at an edge, and more in a tail
+_ABRUPT = 0.18
 
 
-def _density(quantiles: np.ndarray, blur: float) -> tuple[np.ndarray, np.ndarray]:
-    """A density from its quantiles. Unlike a kernel estimate, it keeps within the support."""
-    gaps = gaussian_filter1d(np.diff(quantiles), blur, mode="nearest")
-    return (quantiles[1:] + quantiles[:-1]) / 2, np.diff(ndtr(_SCORES)) / gaps
+def _density(line: np.ndarray, quantiles: np.ndarray, size: float) -> np.ndarray:
+    """A smooth density at even points, from the quantiles of about `size` draws at `_SCORES`."""
+    half, density = (line[1] - line[0]) / 2, np.zeros(len(line))
+    inside = np.ones(len(line), bool)
+    for side in (-1, 1):
+        end, outer, inner = np.interp(side * ndtri([1, 0.998, 0.98]), _SCORES, quantiles)
+        if abs(end - outer) < _ABRUPT * abs(end - inner):  # an edge must not be rounded off
+            inside &= side * (end - line) >= half
+    below = lambda x: ndtr(np.interp(x, quantiles, _SCORES))
+    shares = (below(line + half) - below(line - half))[inside]
+    if np.count_nonzero(shares) > 3:
+        density[inside] = smooth_density(line[inside], shares, size)
+    return density
 
 
 def _along(problem: Problem, values: Array, element: Array, line: Array) -> tuple[Array, Array]:
@@ -45,7 +60,7 @@ def _densities(prior: Any, grid: Array) -> Array:
 
 
 def _draws(prior: Any, key: Array) -> Any:
-    return jax.vmap(prior.sample)(jax.random.split(key, 1 << 15))
+    return jax.vmap(prior.sample)(jax.random.split(key, _PRIOR_DRAWS))
 
 
 def _prior_of(problem: Problem, element: int, line: np.ndarray, sliced: np.ndarray) -> Any:
@@ -77,36 +92,36 @@ def _prior_of(problem: Problem, element: int, line: np.ndarray, sliced: np.ndarr
     )
     draws = np.broadcast_to(draws.reshape(len(draws), -1), (len(draws), where.size))
     quantiles = np.quantile(draws[:, np.argmax(where == element)], ndtr(_SCORES))
-    return np.interp(line, *_density(quantiles, 6), left=0, right=0)
+    return _density(line, quantiles, _PRIOR_DRAWS)
 
 
-@plot.register
-def _plot_posterior(result: Posterior, *, names: Sequence[str] | None = None) -> Any:
+@picture(Posterior, "density", default=True)
+def _plot_posterior(result: Posterior, ax: Any, *, names: Sequence[str] | None = None) -> Canvas:
     """With several parameters, the likelihood is averaged over the prior of the others."""
     answer, rows = result._source("A plot")
     layout, problem = result.layout, answer.problems.member(answer.members[rows[0]]).groups[0]
     chosen = np.flatnonzero(~layout.held)[:MOST_PANELS]
     if names is not None:
-        names = [names] if isinstance(names, str) else names
-        chosen = np.concatenate([layout.locate(name).ravel() for name in names])
+        chosen = elements(layout, names)
     if not len(chosen) or layout.held[chosen].any():
         raise ValueError("A fixed parameter has no posterior to plot.")
     quantiles = result.marginals.quantiles([*ndtr(_SCORES), 0.025, 0.5, 0.975])[0]
-    figure, axes = new_figure(len(chosen))
-    for panel, k in zip(axes, chosen, strict=True):
+    worth = _WORTH.get(answer.method) or np.fmax(result._flat_diagnostics["ess"][0], _LEAST_DRAWS)
+    sizes = np.full(layout.size, worth)
+    found = canvas(ax, len(chosen))
+    for panel, k in zip(found.axes, chosen, strict=True):
         with np.errstate(all="ignore"):
-            x, density = _density(quantiles[:-3, k], _BLUR.get(answer.method, 8.0))
             low, _, high = quantiles[-3:, k]
             lower, upper = (limit[k] for limit in layout.bounds)
             ends = max(low - 0.6 * (high - low), lower), min(high + 0.6 * (high - low), upper)
             line = np.linspace(*ends, _POINTS + 2)[1:-1]
             sliced, loglik = call(_along, problem, quantiles[-2], k, line)
-            prior, height = (
-                _prior_of(problem, int(k), line, sliced),
-                np.interp(line, x, density, 0, 0),
-            )
+            prior = _prior_of(problem, int(k), line, sliced)
+            height = _density(line, quantiles[:-3, k], sizes[k])
             if layout.free_size > 1 and prior is not None:
-                loglik = np.where(height * prior > 0, np.log(height / prior), np.nan)
+                loglik = np.where(
+                    (height > _FAINT * height.max()) & (prior > 0), np.log(height / prior), np.nan
+                )
         if prior is not None:
             panel.plot(line, prior, "--", color="0.45", label="prior")
             likelihood = np.exp(loglik - np.nanmax(loglik)) * height.max()
@@ -115,9 +130,9 @@ def _plot_posterior(result: Posterior, *, names: Sequence[str] | None = None) ->
         inside = (low <= line) & (line <= high)
         panel.fill_between(line, height, where=inside, color="C0", alpha=0.15, label="95% interval")
         panel.set(xlabel=plain(layout.names[k]), xlim=ends, ylim=(0, 1.25 * height.max()))
-    axes[0].set_ylabel("density")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4,
-                  frameon=False, fontsize="small", columnspacing=1)  # fmt: skip
+        panel.locator_params("x", nbins=6)
+    found.axes[0].set_ylabel("density")
+    found.legend()
     status = "" if result.converged else f" ({result.status.name})"
-    figure.suptitle(plain(f"Posterior of {layout.title}{status}"))
-    return figure
+    found.title(f"Posterior of {layout.title}{status}")
+    return found

@@ -5,6 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxest.checking.comparison import LooComparison
+from jaxest.checking.loo import Loo
+from jaxest.checking.loo_posterior import MOST_K
 from jaxest.core.errors import DataError
 from jaxest.core.links import normal_quantile
 from jaxest.estimate.fit import Fit
@@ -13,83 +16,98 @@ from jaxest.inference.bootstrap.result import Bootstrap
 from jaxest.inference.comparison import Comparison
 from jaxest.inference.derived import Derived
 from jaxest.inference.hypotheses import HypothesisTest
-from jaxest.inference.prediction import Prediction
 from jaxest.inference.profile.contours import Contour
 from jaxest.inference.profile.result import Profile
 from jaxest.inference.stability.sensitivity import Stability
-from jaxest.plots.figure import MOST_PANELS, new_figure, plain, plot
+from jaxest.plots.figure import (
+    MOST_PANELS,
+    Canvas,
+    canvas,
+    elements,
+    picture,
+    plain,
+    require_single,
+)
 
 _MOST_INTERVALS = 40
 
 
-def _require_single(batched: bool, kind: str) -> None:
-    if batched:
-        raise DataError(f"A plot shows the {kind} of one dataset. Compute it for fits[0], say.")
-
-
-def _legend(figure: Any) -> None:
-    """The first panel's legend, outside it, where its marks cannot be taken for data."""
-    handles, labels = figure.axes[0].get_legend_handles_labels()
-    figure.legend(handles, labels, frameon=False, loc="outside lower center", ncols=len(labels))
-
-
-def _panels(names: Sequence[str]) -> tuple[Any, list[Any]]:
-    figure, axes = new_figure(min(len(names), MOST_PANELS))
-    for panel, name in zip(axes, names, strict=False):
+def _panels(ax: Any, names: Sequence[str]) -> Canvas:
+    found = canvas(ax, min(len(names), MOST_PANELS))
+    for panel, name in zip(found.axes, names, strict=False):
         panel.set_xlabel(plain(name))
         panel.locator_params("x", nbins=6)
     if len(names) > MOST_PANELS:
-        figure.suptitle(f"The first {MOST_PANELS} of {len(names)}")
-    return figure, axes
+        found.title(f"The first {MOST_PANELS} of {len(names)}")
+    return found
 
 
-def _histograms(names: Sequence[str], draws: np.ndarray, counted: str) -> tuple[Any, list[Any]]:
-    figure, axes = _panels(names)
-    for panel, column in zip(axes, draws.T, strict=False):
+def _histograms(ax: Any, names: Sequence[str], draws: np.ndarray, counted: str) -> Canvas:
+    found = _panels(ax, names)
+    for panel, column in zip(found.axes, draws.T, strict=False):
         finite = column[np.isfinite(column)]
         panel.hist(
             finite, 40 if len(finite) and np.ptp(finite) > 1e-12 * abs(finite[0]) else 1, alpha=0.7
         )
         hidden = len(column) - len(finite)
         panel.set_ylabel(counted + f" ({hidden:,} failed or infinite)" * (hidden > 0))
-    return figure, axes
+    return found
 
 
-def _intervals(names: Sequence[str], value: np.ndarray, limits: np.ndarray, level: float) -> Any:
-    if value.ndim > 1:
-        return _histograms(names, value, "datasets")[0]
+def _by_name(ax: Any, names: Sequence[Any], extra: float = 0) -> Canvas:
+    """One panel with a line for each name, from the top."""
+    found = canvas(ax, size=(5.5, 1.1 + extra + 0.3 * len(names)))
+    found.axes[0].set_yticks(range(len(names)), list(map(plain, names)))
+    found.axes[0].set_ylim(len(names) - 0.5, -0.5)
+    return found
+
+
+def _intervals(
+    ax: Any, names: Sequence[str], value: np.ndarray, limits: np.ndarray, level: float,
+    signed: np.ndarray,
+) -> Canvas:  # fmt: skip
+    """Zero is marked if any element is `signed`, so that it could lie on either side."""
     shown = min(len(names), _MOST_INTERVALS)
-    figure, (panel,) = new_figure(figsize=(5.5, 1.1 + 0.3 * shown))
+    found = _by_name(ax, names[:shown])
+    (panel,) = found.axes
     panel.hlines(range(shown), *limits[:shown].T)
     panel.plot(value[:shown], range(shown), "o")
-    panel.set_yticks(range(shown), list(map(plain, names[:shown])))
+    if np.any(signed):
+        panel.axvline(0, color="0.5", linewidth=1, linestyle="--", zorder=0)
     more = f" (the first {shown} of {len(names)})" * (shown < len(names))
-    panel.set(ylim=(shown - 0.5, -0.5), xlabel=f"estimate and {100 * level:g}% interval{more}")
-    return figure
+    panel.set_xlabel(f"estimate and {100 * level:g}% interval{more}")
+    return found
 
 
-@plot.register
-def _(fit: Fit, *, level: float = 0.95) -> Any:
+@picture(Fit, "intervals", default=True)
+def _(fit: Fit, ax: Any, *, level: float = 0.95, names: Sequence[str] | None = None) -> Canvas:
+    layout = fit.layout
+    chosen = np.arange(layout.size) if names is None else elements(layout, names)
+    labels, values = [layout.names[k] for k in chosen], fit.flat_params[..., chosen]
     if fit.batched:
-        estimates = np.where(fit.converged[:, None], fit.flat_params, np.nan)
-        return _histograms(fit.layout.names, estimates, "datasets")[0]
-    figure = _intervals(fit.layout.names, fit.flat_params, fit.flat_conf_int(level), level)
-    figure.suptitle(plain(f"{fit.layout.title}: {fit.status.name}"))
-    return figure
+        return _histograms(ax, labels, np.where(fit.converged[:, None], values, np.nan), "datasets")
+    signed = (layout.bounds[0] < 0) & (layout.bounds[1] > 0)
+    found = _intervals(ax, labels, values, fit.flat_conf_int(level)[chosen], level, signed[chosen])
+    found.title(layout.title + f": {fit.status.name}" * (fit.status != Status.MAXIMUM))
+    return found
 
 
-@plot.register
-def _(derived: Derived, *, level: float = 0.95) -> Any:
-    return _intervals(derived.names, derived.linear.value, derived.flat_conf_int(level), level)
+@picture(Derived, "intervals")
+def _(derived: Derived, ax: Any, *, level: float = 0.95) -> Canvas:
+    names, value, shape = derived.names, derived.linear.value, derived.shape
+    if value.ndim > 1:
+        return _histograms(ax, names, value, "datasets")
+    signed = (shape.lower < 0) & (shape.upper > 0)
+    return _intervals(ax, names, value, derived.flat_conf_int(level), level, signed)
 
 
-@plot.register
-def _(profile: Profile, *, level: float = 0.95, points: int = 41) -> Any:
-    _require_single(profile.fit.batched, "profile")
+@picture(Profile, "profile")
+def _(profile: Profile, ax: Any, *, level: float = 0.95, points: int = 41) -> Canvas:
+    require_single(profile.fit.batched, "profile")
     (values, heights), limits = profile.flat_curve(points), profile.flat_conf_int(level)[0]
     cutoff = -(normal_quantile(level) ** 2) / 2
-    figure, axes = _panels(profile.names)
-    for panel, x, y, ends in zip(axes, values[0], heights[0], limits, strict=False):
+    found = _panels(ax, profile.names)
+    for panel, x, y, ends in zip(found.axes, values[0], heights[0], limits, strict=False):
         panel.plot(x, y - profile.loglik, label="profile")
         panel.axhline(cutoff, color="grey", linestyle=":", label=f"{100 * level:g}% cut-off")
         if not np.isnan(ends).any():
@@ -98,110 +116,113 @@ def _(profile: Profile, *, level: float = 0.95, points: int = 41) -> Any:
         panel.set(
             ylim=(2.2 * cutoff, top - 0.15 * cutoff), ylabel="log-likelihood less its maximum"
         )
-    _legend(figure)
-    return figure
+    found.legend()
+    return found
 
 
-@plot.register
-def _(contour: Contour) -> Any:
-    _require_single(contour.points.ndim > 2, "contour")
-    figure, (panel,) = new_figure(figsize=(5, 4.2))
+@picture(Contour, "contour")
+def _(contour: Contour, ax: Any) -> Canvas:
+    require_single(contour.points.ndim > 2, "contour")
+    found = canvas(ax, size=(5, 4.2))
+    (panel,) = found.axes
     closed = lambda points: np.vstack([points, points[:1]]).T
     panel.plot(*closed(contour.points), label="likelihood ratio")
     panel.plot(*closed(contour.wald), ":", color="grey", label="Wald")
     panel.plot(*contour.value, "k+", label="estimate")
     first, second = map(plain, contour.names)
     panel.set(xlabel=first, ylabel=second, title=f"{100 * contour.level:g}% region")
-    _legend(figure)
-    return figure
+    found.legend(inside="lower right")
+    return found
 
 
-@plot.register
-def _(result: Bootstrap, *, level: float = 0.95, method: str = "percentile") -> Any:
-    _require_single(result.fit.batched, "bootstrap")
-    figure, axes = _histograms(result.shape.names, result.draws, "refits")
+@picture(Bootstrap, "histogram")
+def _(result: Bootstrap, ax: Any, *, level: float = 0.95, method: str = "percentile") -> Canvas:
+    require_single(result.fit.batched, "bootstrap")
+    found = _histograms(ax, result.shape.names, result.draws, "refits")
     limits = result.flat_conf_int(level, method)
-    for panel, value, ends in zip(axes, result.linear.value, limits, strict=False):
+    for panel, value, ends in zip(found.axes, result.linear.value, limits, strict=False):
         panel.axvline(value, color="black", label="estimate")
         for end, label in zip(ends, [f"{100 * level:g}% limits", None], strict=True):
             panel.axvline(end, color="black", linestyle=":", label=label)
-    _legend(figure)
-    return figure
+    found.legend()
+    return found
 
 
-@plot.register
-def _(result: Stability) -> Any:
+@picture(Stability, "stability")
+def _(result: Stability, ax: Any) -> Canvas:
     fit = result.fit
-    _require_single(fit.batched, "stability")
+    require_single(fit.batched, "stability")
     if fit.status != Status.MAXIMUM:
         raise DataError(f"There are no refits to plot. {result.message}")
     names, rowwise = fit.layout.names[: MOST_PANELS - 1], fit.problems.groups[0].form.rowwise
-    figure, axes = new_figure(len(names) + rowwise)
-    for k, (panel, name) in enumerate(zip(axes, names, strict=False)):
+    found = canvas(ax, len(names) + rowwise)
+    for k, (panel, name) in enumerate(zip(found.axes, names, strict=False)):
         panel.plot(
             result.refits.estimates[:, k], result.refits.se[:, k], "o", alpha=0.6, label="refits"
         )
         panel.plot(fit.flat_params[k], fit.flat_se[k], "k+", markersize=12, label="fit")
         panel.set(xlabel=plain(name), ylabel="standard error")
         panel.set_ylim(0, 1.1 * panel.get_ylim()[1])
-    _legend(figure)
+    found.legend()
     if rowwise:
         distance = result.cooks_distance
-        axes[-1].vlines(np.arange(len(distance)), 0, distance, rasterized=len(distance) > 5000)
-        axes[-1].set(xlabel="row", ylabel="Cook's distance")
-        axes[-1].locator_params("x", integer=True)
+        found.axes[-1].vlines(
+            np.arange(len(distance)), 0, distance, rasterized=len(distance) > 5000
+        )
+        found.axes[-1].set(xlabel="row", ylabel="Cook's distance")
+        found.axes[-1].locator_params("x", integer=True)
         for row in result.influential_rows[:3]:
-            axes[-1].annotate(str(row), (row, distance[row]), ha="center", va="bottom")
-    figure.suptitle("Stable" if result.stable else "Unstable")
-    return figure
+            found.axes[-1].annotate(str(row), (row, distance[row]), ha="center", va="bottom")
+    found.title("Stable" if result.stable else "Unstable")
+    return found
 
 
-@plot.register
-def _(test: HypothesisTest) -> Any:
+@picture(HypothesisTest, "null")
+def _(test: HypothesisTest, ax: Any) -> Canvas:
     if np.ndim(test.statistic):
-        return _histograms(["p-value"], test.p_value[:, None], "datasets")[0]
+        return _histograms(ax, ["p-value"], test.p_value[:, None], "datasets")
     if test.null_statistics is None:
         raise DataError("A single test has a plot only with a bootstrap null: pass bootstrap=999.")
-    figure, (panel,) = _histograms(
-        ["statistic under the null"], test.null_statistics[:, None], "refits"
-    )
-    panel.axvline(test.statistic, color="black", label=f"observed, p = {test.p_value:.3g}")
-    _legend(figure)
-    return figure
+    found = _histograms(ax, ["statistic under the null"], test.null_statistics[:, None], "refits")
+    found.axes[0].axvline(test.statistic, color="black", label=f"observed, p = {test.p_value:.3g}")
+    found.legend()
+    return found
 
 
-@plot.register
-def _(comparison: Comparison) -> Any:
-    _require_single(comparison.loglik.ndim > 1, "comparison")
+@picture(Comparison, "comparison")
+def _(comparison: Comparison, ax: Any) -> Canvas:
+    require_single(comparison.loglik.ndim > 1, "comparison")
     rows = range(len(comparison.names))
-    figure, (panel,) = new_figure(figsize=(5.5, 1.4 + 0.35 * len(rows)))
+    found = _by_name(ax, comparison.names, 0.4)
+    (panel,) = found.axes
     for label, scores, marker in (("AIC", comparison.aic, "o"), ("BIC", comparison.bic, "x")):
         panel.plot(scores - np.fmin.reduce(scores), rows, marker, label=label)
-    panel.set_yticks(rows, list(map(plain, comparison.names)))
-    panel.set(ylim=(len(rows) - 0.5, -0.5), xlabel="distance from the best")
-    _legend(figure)
-    return figure
+    panel.set_xlabel("distance from the best")
+    found.legend()
+    return found
 
 
-@plot.register
-def _(prediction: Prediction, *, x: Any = None, level: float = 0.95) -> Any:
-    """`x` is a covariate to plot against, with a value for each row."""
-    _require_single(prediction.fit.batched, "prediction")
-    value = prediction.value.reshape(len(prediction.value), -1)
-    limits = prediction.conf_int(level=level).reshape(*value.shape, 2)
-    place = np.arange(len(value)) if x is None else np.asarray(x)
-    if place.shape != (len(value),):
-        raise DataError(f"x needs a value for each of the {len(value)} rows, not {place.shape}.")
-    figure, (panel,) = new_figure()
-    order = np.argsort(place)
-    for column, ends in zip(value[order].T, limits[order].swapaxes(0, 1), strict=True):
-        (line,) = panel.plot(place[order], column, "o" if x is None else "-", markersize=3)
-        if x is None:
-            panel.vlines(place, *ends.T, color=line.get_color())
-        else:
-            panel.fill_between(
-                place[order], *ends.T, color=line.get_color(), alpha=0.2, linewidth=0
-            )
-    label = "row" if x is None else getattr(x, "name", None) or "x"
-    panel.set(xlabel=plain(label), ylabel=f"prediction and {100 * level:g}% interval")
-    return figure
+@picture(LooComparison, "comparison")
+def _(comparison: LooComparison, ax: Any) -> Canvas:
+    require_single(comparison.counts.ndim > 1, "comparison")
+    found, gaps = _by_name(ax, comparison.names), comparison.elpd_diff
+    (panel,) = found.axes
+    panel.errorbar(gaps, range(len(gaps)), xerr=2 * comparison.se_diff, fmt="o")
+    panel.axvline(0, color="0.5", linewidth=1, linestyle="--", zorder=0)
+    panel.set_xlabel("elpd less that of the best, with two standard errors")
+    return found
+
+
+@picture(Loo, "pointwise")
+def _(result: Loo, ax: Any) -> Canvas:
+    """The rows that sway the model stand out: by their Pareto shapes, or in a fit by their cost."""
+    require_single(result.counts.ndim > 1, "leave-one-out")
+    found, rows = canvas(ax), np.arange(len(result.counts))
+    (panel,), of_fit = found.axes, isinstance(result.result, Fit)
+    heights = result.within - result.pointwise if of_fit else result.pareto_k
+    panel.plot(rows, heights, "o", markersize=3, rasterized=len(rows) > 5000)
+    if not of_fit:
+        panel.axhline(MOST_K, color="0.5", linestyle=":")
+    panel.set(xlabel="row", ylabel="log density lost by leaving out" if of_fit else "Pareto shape")
+    panel.locator_params("x", integer=True)
+    return found

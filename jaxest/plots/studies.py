@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxest.core.errors import DataError, listing
-from jaxest.plots.figure import MOST_PANELS, new_figure, plain, plot
+from jaxest.plots.figure import MOST_PANELS, Canvas, canvas, picture, plain
 from jaxest.studies.result import Study
 
 _TITLES = {
@@ -20,12 +20,13 @@ _MARKERS = "osD^vPX"
 _DASHES = ("-", "--", "-.", ":")
 
 
-@plot.register
+@picture(Study, "measures")
 def plot_study(
     study: Study,
+    ax: Any,
     measures: str | Sequence[str] | None = None,
     parameters: str | Sequence[str] | None = None,
-) -> Any:
+) -> Canvas:
     """A row for each parameter and a column for each measure. Bars span two Monte Carlo errors."""
     table = study.table
     if measures is None:
@@ -36,18 +37,17 @@ def plot_study(
     known = list(dict.fromkeys(table["parameter"].tolist()))
     parameters = known[: MOST_PANELS // len(measures)] if parameters is None else parameters
     parameters = _chosen(parameters, known, "parameter")
-    figure, axes = new_figure(len(parameters) * len(measures), len(measures))
+    found = canvas(ax, len(parameters) * len(measures), len(measures))
     lines: dict[str, Any] = {}
-    for k, panel in enumerate(axes):
+    for k, panel in enumerate(found.axes):
         parameter, measure = parameters[k // len(measures)], measures[k % len(measures)]
         lines |= _draw(panel, study, parameter, measure)
         panel.set(title=plain(parameter), ylabel=_TITLES.get(measure, measure))
         if measure == "bias" or measure.startswith("coverage"):
             panel.axhline(0 if measure == "bias" else study.level, c="0.5", lw=1, zorder=0)
     if len(lines) > 1:
-        where = {"loc": "outside lower center", "ncols": min(len(lines), 2 * len(measures))}
-        figure.legend(list(lines.values()), list(map(plain, lines)), frameon=False, **where)
-    return figure
+        found.legend(lines)
+    return found
 
 
 def _chosen(asked: str | Sequence[str], known: list[str], kind: str) -> list[str]:
