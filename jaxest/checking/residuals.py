@@ -65,7 +65,7 @@ def residuals(fit: Fit, kind: str = "quantile", *, key: Seed = None) -> np.ndarr
         given = values[own], keys[own], [extras[k] for k in own], _PASSES[kind]
         raw = run(fit.problems, own, kernel, *given)
         part = normal_scores(randomised(raw, random)) if kind == "quantile" else raw.residual(kind)
-        found |= {k: of_live_rows(problems[k], x) for k, x in zip(own, part, strict=True)}
+        found |= {k: of_live_rows(problems[k], x) for k, x in zip(own.tolist(), part, strict=True)}
     result = side_by_side([found[k] for k in range(len(singles))])
     result[~stacked(fit, has_estimate(fit))] = np.nan
     if not fit.batched and kind == "quantile" and np.isnan(result).all():
