@@ -171,13 +171,14 @@ class _Traces:
 
 @functools.lru_cache(maxsize=_MOST_FORMS)
 def _form(traces: _Traces) -> tuple[Form, int]:
-    recipe, (layout, needs_start, readers, _, effects, *joint) = traces.recipe, traces.hooks
+    recipe, hooks = traces.recipe, traces.hooks
+    layout, needs_start, readers = hooks.layout, hooks.needs_start, hooks.readers
     model, leaves, arrays = recipe.skeleton.model(), recipe.leaves, recipe.arrays
     rowwise, operations = is_rowwise(model), readers[0].fingerprint.operations
     inputs = [used_inputs(reader.closed.jaxpr) for reader in readers]
     used = np.any([flags[len(flags) - len(arrays) :] for flags in inputs], 0)
     sequential, mode = bool(operations & {"scan", "while"}), mode_for(operations)
-    if mode == "mixed" and not effects and layout.free_size <= (8 if sequential else 3):
+    if mode == "mixed" and not hooks.effects and layout.free_size <= (8 if sequential else 3):
         mode = "forward"
     found = list(equations(jaxpr := readers[0].closed.jaxpr))
     of_row = [not rowwise] * (len(jaxpr.invars) - len(arrays)) + [True] * len(arrays)
@@ -192,6 +193,6 @@ def _form(traces: _Traces) -> tuple[Form, int]:
         model.defines("canonical"), model.default_restarts if needs_start else 1, mode, sequential,
         max(width, 1) + (layout.free_size if rowwise else 0), approximate, 0, needs_start,
         recipe, traces.fingerprint, max(numbers_computed(jaxpr, of_row), 1), bool(model.unimodal),
-        effects, *joint,
+        hooks.effects, hooks.quadratic, hooks.labels_read,
     )  # fmt: skip
     return form, max(sizes, default=1)

@@ -78,6 +78,10 @@ class Problem(HoldsCode):
     def replace(self, **changes: Any) -> Problem:
         return dataclasses.replace(self, **changes)
 
+    def fields(self, **changes: Any) -> dict[str, Any]:
+        """The arguments that every kind of problem takes, with these `changes`."""
+        return {x.name: getattr(self, x.name) for x in dataclasses.fields(Problem)} | changes
+
     def pooled(self) -> Problem:
         """The problem with any random effects at typical values, and not integrated out."""
         return self

@@ -106,14 +106,14 @@ class Solution(NamedTuple):
 
     origin: Array
     free: Array
-    values: Array
+    values: Any
     basis: Any
     factor: Any
     objective: Any
     loglik: Any
     nobs: Array
-    reason: Array
-    marks: Array
+    reason: Any
+    marks: Any
     iterations: Array
 
 

@@ -15,6 +15,8 @@ from jaxest._runtime.code import fingerprint_of, is_built_in
 from jaxest._runtime.traced import Traced
 from jaxest._types import Data, RowFn, Seed, Values
 from jaxest.core.data.columns import as_arrays
+from jaxest.core.data.frames import as_table, collected
+from jaxest.core.data.snapshot import snapshot
 from jaxest.core.errors import DataError, ModelError, check_count, check_level, listing
 from jaxest.core.form import Column
 from jaxest.core.keys import key_data, key_for
@@ -61,7 +63,7 @@ def predict(
     require_estimate(fit, "predict")
     require_prediction(fit, fn, "jx.predict(fit, data, lambda model, row: ...)")
     cast = functools.partial(cast_rows, fit)
-    if data is not None:
+    if (data := collected(data)) is not None:
         rows = encoded_rows(fit, data, cast)
     elif fit.batched or fit.source is None or fit.source.member is not None:
         raise DataError("Give the rows to predict at: jx.predict(fit, data).")
@@ -69,6 +71,7 @@ def predict(
         rows = own_rows(fit, cast)
     known = known_at(fit, data, len(jax.tree.leaves(rows)[0]), marginal)
     prediction = Prediction(limits_known(fit), rows, fn, known)
+    prediction.table = snapshot(as_table(data), ())
     for text in prediction._derived.withheld_errors():
         caution(text)
     return prediction
@@ -132,6 +135,7 @@ def at_row(fn: Any, model: Any, row: Any, known: Known | None = None) -> Array:
 class Prediction(FitResult):
     """`value` and `se` have an axis of rows, after a batch's axis."""
 
+    table: Any = None  # new rows as they were given, with the text that labels a plot
     _known: Known | None = None
 
     def __init__(self, fit: Fit, rows: Any, fn: Any, known: Known | None = None) -> None:

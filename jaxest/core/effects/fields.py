@@ -133,7 +133,7 @@ def _is_part(whole: Model) -> Callable[[Any], bool]:
 def _words(model: Model, path: Sequence[Any]) -> list[str]:
     """The names along a path from the model, which leave out an unprefixed field."""
     field: dataclasses.Field = model.__dataclass_fields__[path[0].name]
-    words = [jax.tree_util.keystr([key], simple=True) for key in path]
+    words = [jax.tree_util.keystr((key,), simple=True) for key in path]
     return words["unprefixed" in field.metadata :]
 
 

@@ -129,17 +129,32 @@ def mixed(
     grouping = groupings[0]
     if len(groupings) > 1:
         grouping = jax.tree.map(lambda *x: np.stack(x)[places], *groupings)
-    fields = {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
     return Mixed(
-        **fields | {"form": whole_form(form, problem.rows)},
+        **problem.fields(form=whole_form(form, problem.rows)),
         grouping=grouping,
         integration=integration._replace(coefficients=coefficients),
     )
 
 
+def regrouped(old: Mixed, rows: Problem) -> Mixed:
+    """Other `rows` of the same model, which hold their labels, under the same rule."""
+    if ordered := [block.name for block in old.form.effects if block.serial and not block.over]:
+        raise DataError(
+            f"A repeated row would become a step of its own in {ordered[0]}. Declare the column of "
+            "steps with over=."
+        )
+    places = jax.tree.unflatten(rows.form.structure, range(len(rows.form.leaves)))
+    columns = dict(zip(rows.form.used, rows.columns, strict=True))
+    names = (name for x in old.form.effects for name in (*x.by, x.over) if name)
+    data = {name: columns[places[name]][: rows.length] for name in names}
+    new = mixed(rows, [data], 1, old.integration.coefficients)
+    return dataclasses.replace(new, integration=old.integration)
+
+
 def _with_own_labels(problem: Problem, datasets: Sequence[Any]) -> Problem:
     """A row that does not count holds a copy of another, but is still a step of its own chain."""
-    form, columns = problem.form, list(problem.columns)
+    form = problem.form
+    columns: list[Any] = list(problem.columns)
     places = jax.tree.unflatten(form.structure, range(len(form.leaves)))
     ordered = [block for block in form.effects if block.serial and not block.over]
     if problem.weights is None or len(datasets) > 1:

@@ -32,7 +32,7 @@ def restricted(joint: Joint, mode: Mode) -> Array:
 
     The coordinates of the coefficients are their distances from the parameters' values.
     """
-    name, factor = joint.problem.integration.coefficients, mode.factor
+    name, factor = str(joint.problem.integration.coefficients), mode.factor
     size, dense = joint.params[name].size, factor.pattern.dense
     places = jnp.sum(dense > 0) - size + np.arange(size)
     root = cholesky_pair(factor.inverse[places][:, places])[1]
@@ -55,9 +55,9 @@ def over_nodes(joint: Joint, mode: Mode, points: Array) -> Array:
 def node_terms(joint: Joint, mode: Mode, nodes: int) -> tuple[Array, Array]:
     """The points of adaptive quadrature, and each one's log term in each group's sum."""
     grouping, integration = joint.grouping, joint.problem.integration
-    points, log_weights = rule(nodes, integration.heavy, integration.dimensions)
+    grid, log_weights = rule(nodes, integration.heavy, integration.dimensions)
     inside = grouping.group > 0
-    points = jnp.where(inside, jnp.asarray(points)[:, grouping.place], 0)
+    points = jnp.where(inside, jnp.asarray(grid)[:, grouping.place], 0)
     sizes = joint.by_group(inside * 1.0).astype(int)
     weights = jnp.asarray(log_weights)[:, sizes]
     # The model may be undefined far out, so the derivatives meet only the nodes that count.

@@ -48,7 +48,7 @@ class Joint:
         self.problem, self.params, self.columns = problem, params, columns
         self.grouping = grouping = problem.grouping
         self.standard = pick(grouping.standard, grouping.pattern.diagonal)
-        self.counts = 1.0
+        self.counts: Any = 1.0
         if problem.integration.coefficients:  # they couple the groups, so counts come first
             self.counts = pick(jnp.maximum(grouping.counts, _LEAST_COUNT), grouping.group)
             self.counts = jnp.where(grouping.group > 0, self.counts, 1)

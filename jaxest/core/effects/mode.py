@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -23,12 +24,12 @@ class Mode(NamedTuple):
 
 
 class _Ascent(NamedTuple):
-    count: Array
+    steps: Array
     free: Array
     values: Array
     step: Array
     decrement: Array
-    factor: Factor
+    factor: tuple[Array, ...]  # without its pattern
 
 
 def mode_of(joint: Joint) -> Mode:
@@ -64,24 +65,24 @@ def _ascend(joint: Joint, start: Array) -> tuple[Array, Factor, Array]:
         factor = factorise(grouping.pattern, entries)
         step, values = factor.solve(gradient), pooled(values)
         decrement = pooled(joint.by_group(step * gradient))
-        near = (state.decrement < _FAR) | (state.count == 0)
+        near = (state.decrement < _FAR) | (state.steps == 0)
         better = (values >= state.values) & jnp.isfinite(decrement) | near
         moves = pick(better, grouping.group)
         return _Ascent(
-            state.count + 1,
+            state.steps + 1,
             jnp.where(moves, trial, state.free),
             jnp.where(better, values, state.values),
             jnp.where(moves, step, _BACKTRACK * state.step),
             jnp.where(better, decrement, state.decrement),
-            factor._replace(pattern=None),  # type: ignore[arg-type]
+            factor[1:],
         )
 
     unknown = jnp.ones(len(grouping.counts))
-    blank = factorise(grouping.pattern, jnp.ones(len(grouping.standard)))._replace(pattern=None)  # type: ignore[arg-type]
-    blank = Factor(None, *map(jnp.zeros_like, blank[1:]))  # type: ignore[arg-type]
+    shapes = jax.eval_shape(factorise, grouping.pattern, jnp.ones(len(grouping.standard)))
+    blank = tuple(map(jnp.zeros_like, shapes[1:]))
     state = _Ascent(jnp.zeros((), int), start, unknown, jnp.zeros_like(start), unknown, blank)
-    running = lambda state: (state.count < _MOST_STEPS) & ~settled(state).all()
+    running = lambda state: (state.steps < _MOST_STEPS) & ~settled(state).all()
     end = lax.while_loop(running, advance, state)
     found = end.decrement < jnp.sqrt(eps)
     free = end.free + jnp.where(pick(found, grouping.group), end.step, 0)
-    return free, end.factor._replace(pattern=grouping.pattern), found
+    return free, Factor(grouping.pattern, *end.factor), found

@@ -63,8 +63,7 @@ class Mixed(Problem):
 
     def pooled(self) -> Problem:
         """The problem of independent rows in which every effect is at a typical value."""
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Problem)}
-        return Problem(**fields | {"form": self.form.of_rows})
+        return Problem(**self.fields(form=self.form.of_rows))
 
     @property
     def is_exact(self) -> bool:

@@ -1,6 +1,5 @@
 """The E-step of a whole dataset, derived from the complete-data density."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +41,5 @@ class _Completed(Problem):
 
 def completed(problem: Problem, params: Params) -> Problem:
     """The problem whose objective is Q, the complete-data one as expected under `params`."""
-    fields = {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
     columns = problem.columns + each_row(problem, params, latent.conditional)
-    return _Completed(**fields | {"columns": columns})
+    return _Completed(**problem.fields(columns=columns))

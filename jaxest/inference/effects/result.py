@@ -52,7 +52,7 @@ def effects(fit: Fit) -> Effects:
     stack = lambda field: {
         x.name: np.stack([getattr(e, field)[x.name] for e in found]) for x in blocks
     }
-    fields = {field: stack(field) for field in ("value", "se", "conditional_sd")}
+    fields: dict[str, Any] = {field: stack(field) for field in ("value", "se", "conditional_sd")}
     return dataclasses.replace(found[0], **fields, datasets=fit.labels)
 
 
@@ -166,7 +166,7 @@ class Effects(Result):
         return self.summary()
 
     def _columns(self) -> Mapping[str, Sequence[Any]]:
-        tables = []
+        tables: list[dict[str, Any]] = []
         for name, limits in self.conf_int().items():
             labels, terms = self.labels[name], np.array(self.terms[name], object)
             size, each = self.value[name].size, len(labels) * len(terms)
@@ -180,7 +180,8 @@ class Effects(Result):
             tables.append(
                 table | {"lower": limits[..., 0].ravel(), "upper": limits[..., 1].ravel()}
             )
-        return {key: np.concatenate([table[key] for table in tables]) for key in tables[0]}
+        joined: Any = {key: np.concatenate([table[key] for table in tables]) for key in tables[0]}
+        return joined
 
     def _page(self) -> Page:
         note = (

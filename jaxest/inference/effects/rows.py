@@ -190,7 +190,7 @@ def averaged(fn: Callable[[Any], Array], model: Any, known: Known | None) -> Arr
         if not (x.standard or x.serial)
     ]
 
-    def term(node: tuple[Array, Array]) -> tuple[Array, Array]:
+    def term(node: tuple[Array, ...]) -> tuple[Array, Array]:
         z = jnp.zeros(len(mode)).at[axes].set(node[0])
         free, weight = mode + known.spread @ z, node[1] - z @ z / 2
         for block, own in reweighted:  # from the normal approximation to the effect's own density
@@ -211,11 +211,9 @@ def with_drawn_effects(model: Any, known: Known | None, key: Array) -> Any:
     """The model with one draw of a row's effects. Without `known`, of a new group."""
     if known is None:
         for number, name in enumerate(effects_of(model)):
-            found = effects_of(model)[name]
-            own = jax.random.fold_in(key, number)
-            model = with_effects(
-                model, {name: draw_value(own, distribution(found), found.effect.shape)}
-            )
+            found, each = effects_of(model)[name], jax.random.fold_in(key, number)
+            value = draw_value(each, distribution(found), found.effect.shape)
+            model = with_effects(model, {name: value})
         return model
     blocks, keys = blocks_of(model), jax.random.split(key, 1 + len(known.mode))
     z = jax.random.normal(keys[0], known.mode.shape)

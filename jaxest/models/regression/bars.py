@@ -51,7 +51,8 @@ def separate(formula: str) -> tuple[str, list[Bar]]:
 
 def _factors(text: str, term: str) -> list[tuple[str, ...]]:
     """a/b stands for a and a:b."""
-    found, outer = [], ()
+    found: list[tuple[str, ...]] = []
+    outer: tuple[str, ...] = ()
     for level in _split(text, "/"):
         found.append(outer := (*outer, *(_column(name, term) for name in _split(level, ":"))))
     return found

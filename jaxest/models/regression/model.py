@@ -280,7 +280,7 @@ class Regression(Wrapper):
         return self.replace(family=family, coef={"loc": self.coef["loc"] + step})
 
     def element_labels(self) -> Mapping[str, Sequence[str]]:
-        labels = {p.name: p.labels for p in self.predictors}
+        labels: dict[str, Sequence[Any]] = {p.name: p.labels for p in self.predictors}
         for name, part in self._parts.items():
             labels |= {f"{name}.{field}": x for field, x in part.element_labels().items()}
         return {name: x for name, x in {**self.family.element_labels(), **labels}.items() if x}

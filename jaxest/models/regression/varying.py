@@ -28,11 +28,11 @@ class Varying(Model):
     The `predictor` has that parameter's name, and the formula of those coefficients.
     """
 
-    sd: Array = param(positive)
-    value: Any = eqx.field(default=None, metadata={"constant": True, "unprefixed": True})
-    learned: Any = const(default=None)
     predictor: Predictor = eqx.field(static=True)
     by: tuple[str, ...] = eqx.field(static=True)
+    sd: Any = param(positive)
+    value: Any = eqx.field(default=None, metadata={"constant": True, "unprefixed": True})
+    learned: Any = const(default=None)
     may_correlate: bool = eqx.field(static=True, default=False)
 
     @property
@@ -47,7 +47,7 @@ class Varying(Model):
 
     def deviations(self) -> Model:
         """Their distribution."""
-        return Normal(0.0, self.sd)
+        return Normal(jnp.zeros(()), self.sd)
 
     def linear(self, row: Row) -> Array:
         """What the group adds to the linear predictor; nothing while it has no value."""
@@ -97,7 +97,7 @@ class Varying(Model):
 class Correlated(Varying):
     """Deviations with a correlation matrix."""
 
-    corr: Array = param(correlation)
+    corr: Any = param(correlation, default=None)
 
     def deviations(self) -> Model:
         return _Scaled(sd=self.sd, corr=self.corr)
@@ -116,10 +116,13 @@ class _Scaled(Model):
     corr: Array
 
     def log_prob(self, row: Row) -> Array:
-        return MultivariateNormal(0.0, self.corr).log_prob(row / self.sd) - jnp.log(self.sd).sum()
+        return (
+            MultivariateNormal(jnp.zeros(()), self.corr).log_prob(row / self.sd)
+            - jnp.log(self.sd).sum()
+        )
 
     def from_normal(self, z: Array) -> Array:
-        return self.sd * MultivariateNormal(0.0, self.corr).from_normal(z)
+        return self.sd * MultivariateNormal(jnp.zeros(()), self.corr).from_normal(z)
 
 
 def _follows(varying: Varying) -> Model:
@@ -139,7 +142,11 @@ def varying_of(bars: Mapping[Predictor, Sequence[Bar]], given: Mapping[str, Nume
                 fixed, columns=() if bar.formula == "1" else f"~ {bar.formula}", intercept=None,
                 offset=None, exposure=None,
             )  # fmt: skip
-            fields = {"predictor": predictor, "by": bar.by, "may_correlate": bar.correlated}
+            fields: dict[str, Any] = {
+                "predictor": predictor,
+                "by": bar.by,
+                "may_correlate": bar.correlated,
+            }
             fields["sd"] = given.get(f"{name}.sd")
             several = bar.correlated and bar.formula != "1"
             corr = _as_matrix(given.get(f"{name}.corr"))
