@@ -12,6 +12,7 @@ from jaxest.optimize.linalg import cholesky_pair
 from jaxest.optimize.sparse.cholesky import pick
 
 _NEGLIGIBLE = 60.0  # a node whose log density is so far below the best adds nothing
+_NEAR_NODES = 13  # such rules stay within six standard deviations of the mode
 NODE_WORK = 1 << 19  # rows times nodes that are evaluated together
 
 
@@ -60,6 +61,8 @@ def node_terms(joint: Joint, mode: Mode, nodes: int) -> tuple[Array, Array]:
     points = jnp.where(inside, jnp.asarray(grid)[:, grouping.place], 0)
     sizes = joint.by_group(inside * 1.0).astype(int)
     weights = jnp.asarray(log_weights)[:, sizes]
+    if not (joint.problem.careful or nodes > _NEAR_NODES):
+        return points, over_nodes(joint, mode, points) + weights
     # The model may be undefined far out, so the derivatives meet only the nodes that count.
     held = Joint(*lax.stop_gradient((joint.problem, joint.params, joint.columns)))
     terms = jnp.nan_to_num(over_nodes(held, lax.stop_gradient(mode), points), nan=-jnp.inf)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxest.core.effects.coordinates import at_coordinates, centre, log_prior
 from jaxest.core.effects.structure import Cliques
@@ -34,7 +34,8 @@ class Expansion(NamedTuple):
 class _Terms(NamedTuple):
     density: Callable[..., Array]  # of a clique's coordinates and its own `data`
     cliques: Cliques
-    data: Any
+    data: Any  # (width, terms, ...)
+    weights: Array
 
 
 class Joint:
@@ -52,13 +53,14 @@ class Joint:
         if problem.integration.coefficients:  # they couple the groups, so counts come first
             self.counts = pick(jnp.maximum(grouping.counts, _LEAST_COUNT), grouping.group)
             self.counts = jnp.where(grouping.group > 0, self.counts, 1)
-        in_cells = lambda x: pick(jnp.asarray(x), grouping.rows.T)
-        weights = grouping.filled.T * (1 if problem.weights is None else in_cells(problem.weights))
-        self.terms = [_Terms(self._cell, grouping.cells, (tuple(map(in_cells, columns)), weights))]
+        in_cells = lambda x: pick(jnp.asarray(x), grouping.rows)
+        weights = grouping.filled * (1 if problem.weights is None else in_cells(problem.weights))
+        self.terms = [_Terms(self._row, grouping.cells, tuple(map(in_cells, columns)), weights)]
         for block, own in zip(problem.form.effects, grouping.priors, strict=True):
-            self.terms += [_Terms(functools.partial(self._prior, block), x, ()) for x in own]
+            density = functools.partial(self._prior, block)
+            self.terms += [_Terms(density, x, (), x.coordinates[:1] > 0) for x in own]
 
-    def _cell(self, free: Array, data: tuple[tuple[Array, ...], Array]) -> Array:
+    def _row(self, free: Array, row: tuple[Array, ...]) -> Array:
         pooled, name = self.problem.pooled(), self.problem.integration.coefficients
 
         def plain(varied: tuple[Params, Array], row: tuple[Array, ...]) -> Array:
@@ -68,9 +70,7 @@ class Joint:
             model = at_coordinates(pooled.model(params), pooled.form.effects, free)
             return scalar(model.log_prob(pooled.form.assemble(row)), "log_prob")
 
-        rows, weights = data
-        terms = jax.vmap(self.problem.rewritten(plain), (None, 0))((self.params, free), rows)
-        return jnp.sum(jnp.where(weights != 0, terms * weights, 0))
+        return self.problem.rewritten(plain)((self.params, free), row)
 
     def _prior(self, block: Any, free: Array, _: tuple[()]) -> Array:
         plain = lambda varied, _: log_prior(self.problem.model(varied[0]), block, varied[1])
@@ -90,12 +90,16 @@ class Joint:
         return add_at(jnp.zeros(len(self.grouping.counts)), group, values)
 
     def _each(self, terms: _Terms, method: Callable[..., Any], free: Array) -> Any:
-        """`method(density, coordinates)` for each term, on a last axis; zero for padding."""
+        """`method(density, coordinates)` for each clique, on a last axis, summed over its rows."""
         places = terms.cliques.coordinates
         one = lambda own, data: method(lambda x: terms.density(x, data), own)
-        found = jax.vmap(one, (1, 0), -1)(pick(free, places), terms.data)
-        counts = pick(self.counts, places[0]) if jnp.ndim(self.counts) else 1
-        return jax.tree.map(lambda x: jnp.where(places[0] > 0, x * counts, 0), found)
+        each = jax.vmap(jax.vmap(one, (1, 0), -1), (None, 0), -2, axis_size=len(terms.weights))
+        weights = terms.weights * (pick(self.counts, places[0]) if jnp.ndim(self.counts) else 1)
+        found = each(pick(free, places), terms.data)
+        found = jax.tree.map(lambda x: jnp.where(weights != 0, x * weights, 0), found)
+        # Fused into a short sum, the terms would be computed one at a time.
+        found = lax.optimization_barrier(found) if len(weights) > 1 else found
+        return jax.tree.map(lambda x: x.sum(-2), found)
 
     def _mode(self, terms: _Terms) -> Any:
         few = len(terms.cliques.coordinates) <= _FORWARD_SIZE
