@@ -155,6 +155,11 @@ class Problem(HoldsCode):
         """About how many numbers a derivative in one direction holds."""
         return self.form.row_cost * (self.block if self.form.rowwise else 1)
 
+    @property
+    def width(self) -> int:
+        """How many directions of a Hessian fit in memory together."""
+        return max(_TAPE // self.tape, 1)
+
     def params(self, free: Array) -> Params:
         return self.layout.tie(self.layout.constrain(free, self.values), self.constants)
 
@@ -274,14 +279,18 @@ class Problem(HoldsCode):
         stride: Stride | None = None,
     ) -> Local:
         """The objective's quadratic model along `basis`, by default in free coordinates."""
-        chart, mode, width = chart or self.params, self.form.mode, max(_TAPE // self.tape, 1)
-        about = lambda fn: differentiate(lambda u: fn(chart(u)), point, basis, mode, width)
-        part = lambda *block: about(lambda params: self.block_loglik(params, *block))
-        parts = [projected(self.total(part, stride, self._least_rows), basis, mode)]
+        parts, mode = [self._expand_loglik(point, basis, chart, stride)], self.form.mode
+        chart = chart or self.params
         for term in self.penalties:
             own = "forward" if (term.mode, mode) == ("mixed", "forward") else term.mode
             parts.append(expand(self._along(term, chart), point, basis, own))
         return jax.tree.map(lambda first, *rest: sum(rest, first), *parts)
+
+    def _expand_loglik(self, point: Array, basis: Array, chart: Any, stride: Any) -> Local:
+        chart, mode = chart or self.params, self.form.mode
+        about = lambda fn: differentiate(lambda u: fn(chart(u)), point, basis, mode, self.width)
+        part = lambda *block: about(lambda params: self.block_loglik(params, *block))
+        return projected(self.total(part, stride, self._least_rows), basis, mode)
 
     def _along(self, term: Penalty, chart: Callable[[Array], Params]) -> Callable[[Array], Array]:
         return lambda u: term(params := chart(u), self.model(params))

@@ -9,22 +9,21 @@ from jaxest.core.effects.joint import Joint
 from jaxest.core.effects.mode import Mode
 from jaxest.core.effects.rules import rule
 from jaxest.optimize.linalg import cholesky_pair
-from jaxest.optimize.sparse.cholesky import pick
+from jaxest.optimize.sparse.cholesky import Factor, pick
 
 _NEGLIGIBLE = 60.0  # a node whose log density is so far below the best adds nothing
 _NEAR_NODES = 13  # such rules stay within six standard deviations of the mode
 NODE_WORK = 1 << 19  # rows times nodes that are evaluated together
 
 
-def log_volumes(joint: Joint, mode: Mode) -> Array:
-    """For each group, the log volume of the normal distribution at its mode."""
-    return -joint.by_group(mode.factor.log_pivots) / 2
+def log_volumes(joint: Joint, factor: Factor) -> Array:
+    """For each group, the log volume of the normal distribution with this precision."""
+    return -joint.by_group(factor.log_pivots).at[1].add(factor.dense_log_det) / 2
 
 
 def laplace(joint: Joint, mode: Mode) -> Array:
     """Each group's log-likelihood by Laplace's approximation."""
-    terms = joint.values(mode.free) + log_volumes(joint, mode)
-    terms = terms.at[1].add(-mode.factor.dense_log_det / 2)
+    terms = joint.values(mode.free) + log_volumes(joint, mode.factor)
     return jnp.where(mode.found, terms, jnp.nan)
 
 

@@ -53,7 +53,7 @@ class Joint:
         if problem.integration.coefficients:  # they couple the groups, so counts come first
             self.counts = pick(jnp.maximum(grouping.counts, _LEAST_COUNT), grouping.group)
             self.counts = jnp.where(grouping.group > 0, self.counts, 1)
-        in_cells = lambda x: pick(jnp.asarray(x), grouping.rows)
+        in_cells = lambda x: pick(x, grouping.rows)
         weights = grouping.filled * (1 if problem.weights is None else in_cells(problem.weights))
         self.terms = [_Terms(self._row, grouping.cells, tuple(map(in_cells, columns)), weights)]
         for block, own in zip(problem.form.effects, grouping.priors, strict=True):

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest._jaxpr.jaxprs import used_inputs
+from jaxest._runtime.kernels import is_quick
 from jaxest._runtime.lanes import Load
 from jaxest._runtime.tracing import is_tracer
-from jaxest.core.effects.integral import NODE_WORK, laplace, quadrature, restricted
+from jaxest.core.effects.integral import NODE_WORK, laplace, log_volumes, quadrature, restricted
 from jaxest.core.effects.joint import Joint
 from jaxest.core.effects.mode import mode_of
 from jaxest.core.effects.rules import ladder
@@ -20,7 +22,10 @@ from jaxest.core.errors import ModelError
 from jaxest.core.form import Column, Form
 from jaxest.core.layout import Params
 from jaxest.core.problem import Problem
+from jaxest.optimize.derivatives import Local, differentiate, projected
 
+_FORWARD_SIZE = 6
+_COSTLY_FACTOR = 16  # updates for each row
 _MODE_PASSES = 8  # over the rows, to find the mode and to differentiate it
 
 
@@ -135,9 +140,44 @@ class Mixed(Problem):
         return (slopes + counts * (total - slopes.sum()) / counts.sum())[1:]
 
     def _terms(self, joint: Joint) -> Array:
-        mode, nodes, counts = mode_of(joint), self.integration.nodes, self.grouping.counts
-        terms = laplace(joint, mode) if nodes == 1 else quadrature(joint, mode, nodes)
-        return jnp.where(counts > 0, terms * counts, 0)[1:]
+        mode, nodes = mode_of(joint), self.integration.nodes
+        return self.counted(laplace(joint, mode) if nodes == 1 else quadrature(joint, mode, nodes))
+
+    def counted(self, by_group: Array) -> Array:
+        """Each group's term, times how often it counts."""
+        counts = self.grouping.counts
+        return jnp.where(counts > 0, by_group * counts, 0)[1:]
+
+    def _expand_loglik(self, point: Array, basis: Array, chart: Any, stride: Any) -> Local:
+        mode, at = self.form.mode, lambda u: Joint(self, self.params(u), self.columns)
+        if mode == "mixed" and is_quick() and basis.shape[1] <= _FORWARD_SIZE:
+            mode = "forward"  # which compiles sooner
+        about = lambda fn, basis: projected(
+            differentiate(fn, point, basis, mode, self.width), basis, mode
+        )
+        if chart or (curving := self._curving()) is None:
+            return about(lambda u: self.loglik((chart or self.params)(u)), basis)
+        # The determinant is the costly part, and the coefficients of a mean do not move it.
+        height = lambda joint: jnp.sum(self.counted(joint.values(mode_of(joint).free)))
+        volume = lambda joint: jnp.sum(self.counted(log_volumes(joint, mode_of(joint).factor)))
+        value, gradient, curvature = about(lambda u: volume(at(u)), jnp.eye(len(point))[:, curving])
+        own = basis[curving]
+        volumes = Local(value, gradient @ own, own.T @ curvature @ own)
+        return jax.tree.map(jnp.add, about(lambda u: height(at(u)), basis), volumes)
+
+    def _curving(self) -> np.ndarray | None:
+        """The free coordinates that move a costly factorisation, if only some do."""
+        layout, costly = self.layout, self._factor_work > _COSTLY_FACTOR * self.rows
+        if not (self.is_exact and costly) or self.integration.coefficients or layout.ties:
+            return None
+
+        def entries(values: list[Array]) -> Array:
+            joint = Joint(self, dict(zip(layout.slots, values, strict=True)), self.columns)
+            return joint.expand(jnp.zeros(len(self.grouping.group))).entries
+
+        traced = jax.make_jaxpr(entries)(list(layout.unravel(self.values).values()))
+        moves = np.array(used_inputs(traced.jaxpr))[layout.owners[1]]
+        return np.flatnonzero(moves) if 0 < moves.sum() < len(moves) else None
 
     def counting(self, counts: Any) -> Mixed:
         """The problem in which each group counts so many times."""

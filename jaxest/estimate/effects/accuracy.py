@@ -53,7 +53,7 @@ def integration_error(problem: Mixed, solution: Solution, _: None) -> Integratio
 
 def _correction(problem: Mixed, free: Array) -> Array:
     joint = Joint(problem, problem.params(free), problem.columns)
-    mode, nodes, counts = mode_of(joint), problem.integration.nodes, problem.grouping.counts
+    mode, nodes = mode_of(joint), problem.integration.nodes
     by = lambda nodes: laplace(joint, mode) if nodes == 1 else quadrature(joint, mode, nodes)
     if not (rules := problem.rules):
         terms = _next_order(joint, mode)
@@ -61,7 +61,7 @@ def _correction(problem: Mixed, free: Array) -> Array:
         terms = by(finer[0]) - by(nodes)
     else:  # the last change bounds what is left
         terms = by(nodes) - by(max(x for x in rules if x < nodes))
-    return jnp.sum(jnp.where(counts > 0, terms * counts, 0))
+    return jnp.sum(problem.counted(terms))
 
 
 def _next_order(joint: Joint, mode: Mode) -> Array:

@@ -12,7 +12,7 @@ from jaxest.optimize.sparse.ordering import Pattern
 
 def pick(x: Array, index: Array) -> Array:
     """`x[index]`, for indexes that a plan made."""
-    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.asarray(x).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def add_at(x: Array, index: Array, values: Array) -> Array:
