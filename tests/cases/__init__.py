@@ -21,7 +21,7 @@ def _load(name):
     return {case["id"]: case for case in (found["cases"] if isinstance(found, dict) else found)}
 
 
-HARD, REFERENCE = _load("hard.json"), _load("reference.json")
+HARD, REFERENCE, MIXED = map(_load, ("hard.json", "reference.json", "mixed.json"))
 
 
 def hard_data(name):

@@ -16,8 +16,9 @@ MOST_DENSE = 6000  # and they hold about thirty matrices of this order
 _FILLED_DEGREE = 32
 _DENSE_SPEEDUP = 16  # of an update in a dense factorisation over one in a list
 _STAGE_SPEEDUP = 256  # the same, with what it costs to plan and to pad one more stage
+_STALLED = 0.1  # a stage that eliminates a smaller share will not bring the rest within reach
 _CHUNK_COST = 64  # updates that take as long as one more trip of the loop
-_CHUNKS = 32  # beyond those that stages need; each costs a derivative a copy of the entries
+_CHUNKS = 64  # beyond those that stages need; each costs a derivative a copy of the entries
 
 
 class TooLarge(Exception):
@@ -64,7 +65,7 @@ def plan(rank: np.ndarray, i: np.ndarray, j: np.ndarray, kept: int) -> tuple[Pat
     size = len(rank)
     keys = _distinct(_key(i, j, size)[i != j])
     left = (np.arange(size) > 0) & (np.arange(size) < size - kept)
-    # Ties are broken at random, so that a third of a chain goes in each stage.
+    # Ties are broken at random, so that nearly half of a chain goes in each stage.
     order = np.random.default_rng(0).permutation(size)
     stages, work = [], 0
     while left.any():
@@ -76,7 +77,8 @@ def plan(rank: np.ndarray, i: np.ndarray, j: np.ndarray, kept: int) -> tuple[Pat
         pivots, others = pivots[by_pivot], (low + high)[touched][by_pivot] - pivots[by_pivot]
         earlier = np.arange(len(pivots)) - np.searchsorted(pivots, pivots) + 1
         saved = (float(left.sum()) ** 3 - float(left.sum() - chosen.sum()) ** 3) / 6
-        if _STAGE_SPEEDUP * earlier.sum() > saved and _has_filled(left, low, high):
+        hopeless = left.sum() > 2 * MOST_DENSE and chosen.sum() < _STALLED * left.sum()
+        if (hopeless or _STAGE_SPEEDUP * earlier.sum() > saved) and _has_filled(left, low, high):
             break
         if (work := work + int(earlier.sum())) > MOST_UPDATES:
             raise TooLarge(f"over {work:,} sparse updates, and the limit is {MOST_UPDATES:,}")
@@ -112,9 +114,14 @@ def _has_filled(left: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
 
 
 def _independent(ready: np.ndarray, order: np.ndarray, low: Any, high: Any) -> np.ndarray:
-    """Those that are `ready` and come before all their ready neighbours."""
-    chosen, both = ready.copy(), ready[low] & ready[high]
-    chosen[np.where(order[low] < order[high], high, low)[both]] = False
+    """As many of those that are `ready` as can go together, by Luby's method."""
+    ready, chosen = ready.copy(), np.zeros_like(ready)
+    while ready.any():
+        both = ready[low] & ready[high]
+        low, high, first = low[both], high[both], ready.copy()
+        first[np.where(order[low] < order[high], high, low)] = False
+        chosen |= first
+        ready[first] = ready[low[first[high]]] = ready[high[first[low]]] = False
     return chosen
 
 
@@ -136,7 +143,7 @@ def _chunked(stages: list[np.ndarray], fields: int) -> np.ndarray:
     lengths = np.array([stage.shape[1] for stage in stages], int)
     if not lengths.any():
         return np.zeros((0, fields, 0), int)
-    widths = 1 << np.arange(3, 26)
+    widths = np.outer(1 << np.arange(1, 24), [4, 5, 6, 7]).ravel()
     widths = widths[widths * _CHUNKS >= lengths.sum()]
     width = widths[np.argmin((-(-lengths // widths[:, None])).sum(1) * (widths + _CHUNK_COST))]
     padded = [np.pad(stage, [(0, 0), (0, -stage.shape[1] % width)]) for stage in stages]
