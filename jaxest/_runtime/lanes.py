@@ -23,6 +23,7 @@ _SMALL = 1 << 12
 _BRIEF_WORK = 1 << 16  # a single pass over fewer is not worth a thread
 _ACCELERATOR_WORK = 1 << 26
 _ACCELERATOR_LANES = 1 << 16  # a chunk waits for its slowest lane, which gets slower with the width
+_FROM_ZERO = {"allow_negative_indices": False}  # or each array's index is wrapped by its own code
 
 
 class Load(NamedTuple):
@@ -67,11 +68,13 @@ def _looped(kernel: Kernel, structure: Any, mapped: tuple[bool, ...], lanes: int
             x.reshape(groups, *shape[1:], *x.shape[1:]) if m else x
             for x, m in zip(leaves, mapped, strict=True)
         ]
-        pick = lambda i: [x[i] if m else x for x, m in zip(grouped, mapped, strict=True)]
+        get = functools.partial(lax.dynamic_index_in_dim, keepdims=False, **_FROM_ZERO)
+        pick = lambda i: [get(x, i) if m else x for x, m in zip(grouped, mapped, strict=True)]
         results = jax.tree.map(
             lambda s: jnp.zeros((groups, *s.shape), s.dtype), group.eval_shape(*pick(0))
         )
-        store = lambda i, out: jax.tree.map(lambda o, r: o.at[i].set(r), out, group(*pick(i)))
+        put = functools.partial(lax.dynamic_update_index_in_dim, axis=0, **_FROM_ZERO)
+        store = lambda i, out: jax.tree.map(lambda o, r: put(o, r, i), out, group(*pick(i)))
         results = lax.fori_loop(0, count, store, results)
         return jax.tree.map(lambda r: r.reshape(groups * lanes, *r.shape[len(shape) :]), results)
 

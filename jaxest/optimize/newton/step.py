@@ -8,9 +8,10 @@ it never settles, whatever the units. That is the whole test, and it costs no ex
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxest._runtime.tracing import namespace
+from jaxest._runtime.tracing import namespace, tracing
 from jaxest.optimize import thresholds as th
 from jaxest.optimize.certificate import is_steady, looseness, rounding_of
 from jaxest.optimize.control import choose, first_of, per_problem, while_loop
@@ -28,9 +29,10 @@ Objective = Callable[[Any, Any], Local]
 @np.errstate(all="ignore")
 def maximise(objective: Objective, start: Any, options: Options) -> Iterate:
     """Iterate from `start` until a step is shorter than the tolerance, or cannot be taken."""
+    next_state = jax.jit(step) if tracing() else step  # one trace serves all models of a size
 
     def advance(state: State, given: tuple[Objective, Options]) -> State:
-        return step(state, given[0](state.trial, state.iterate.basis), given[1])
+        return next_state(state, given[0](state.trial, state.iterate.basis), given[1])
 
     if options.logarithmic.ndim == 1:
         options = options._replace(logarithmic=per_problem(options.logarithmic, start))
