@@ -14,7 +14,7 @@ from jaxest._runtime.kernels import Kernel, compiling_quickly
 from jaxest._runtime.lanes import progress_bar, run_items
 from jaxest._runtime.tracing import namespace, tracing
 
-_PASSES = 16  # in a typical fit
+PASSES = 16  # in a typical fit
 _QUICK_WORK = 1 << 20  # numbers in all; below this, optimising a kernel takes longer than its runs
 
 
@@ -52,12 +52,12 @@ class Batch[T]:
         pairs = zip(jax.tree.leaves(self.groups[0]), self.ranks[0], strict=True)
         return self.places is None and all(np.ndim(x) == rank for x, rank in pairs)
 
-    def is_brief(self, count: int, passes: int = _PASSES) -> bool:
+    def is_brief(self, count: int, passes: int = PASSES) -> bool:
         """Whether so many passes over `count` members take less time than optimising their code."""
         work = max(group.load().work for group in self.groups)  # type: ignore[attr-defined]
         return passes * count * work < _QUICK_WORK
 
-    def compiling_for(self, count: int, passes: int = _PASSES) -> contextlib.AbstractContextManager:
+    def compiling_for(self, count: int, passes: int = PASSES) -> contextlib.AbstractContextManager:
         """A context in which to compile kernels that make so many passes over `count` members."""
         return compiling_quickly(not tracing() and self.is_brief(count, passes))
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxest._runtime.batch import Batch, put, take
+from jaxest._runtime.batch import PASSES, Batch, put, take
 from jaxest._runtime.kernels import call_current
 from jaxest._runtime.tracing import is_tracer, namespace, tracing
 from jaxest.core.effects.problem import Mixed
@@ -117,20 +117,21 @@ class Fit(Result):
         """The solution with its covariance, which a large fit forms on first use."""
         return self._dense if self.solution.factor is None else self.solution
 
-    def map(self, kernel: Any, shared: Any = None, each: Any = None) -> Any:
+    def map(self, kernel: Any, shared: Any = None, each: Any = None, passes: int = 0) -> Any:
         """Run a JAX function on each dataset's problem. The inference verbs are built on it.
 
         Args:
             kernel: Called as `kernel(problem, solution, shared)`.
             shared: A pytree that is the same for every dataset.
             each: A pytree to pass in place of the solution, with a batch's leading axis.
+            passes: How many passes over the data the kernel makes, if more than a fit does.
 
         Returns:
             What `kernel` does, after a batch's axis.
         """
         each = self.solution if each is None else each
         members = np.arange(len(self) if self.batched else 1)
-        with self.problems.compiling_for(len(members)):
+        with self.problems.compiling_for(len(members), max(passes, PASSES)):
             if self.batched:
                 return self.problems.map(kernel, members, each, shared, None)
             stacked = jax.tree.map(lambda x: namespace().asarray(x)[None], each)

@@ -20,19 +20,31 @@ _AMPLE = 500  # rows for each parameter, beyond which the likelihood is as good 
 _CHAINS = (32, 1024)  # the fewest and the most; with more rows, the parameters matter less
 _CHAIN_EFFORT = 200_000  # chains times squared rows, for each parameter
 _WARM_UP, _KEPT, _LEAPS = 16, 8, 8
+_CHAIN_PASSES = 3  # a fit's passes that take as long as one chain among many
 _STEP = (0.15, 0.9)  # in standard errors
 _FAR, _PLATEAU = 50, 20  # a likelihood that falls less, so many errors out, has levelled off
 _SLOPING = 0.5  # how far the fall beside an edge may be from what its slope foretells
+
+
+def _chains(problem: Problem) -> int:
+    size = problem.layout.free_size
+    if not size or problem.rows > _AMPLE * (size + 2):
+        return 0
+    return int(np.clip(_CHAIN_EFFORT * (size + 2) // problem.rows**2, *_CHAINS))
+
+
+def passes_to_draw(problem: Problem) -> int:
+    """How many of a fit's passes over the data would take as long as `standard_draws`."""
+    return _CHAIN_PASSES * _chains(problem)
 
 
 def standard_draws(
     problem: Problem, solution: Solution, unit: Array, key: Any, count: int
 ) -> Array:
     """`count` moves from the estimate, in standard errors. `unit` is one observation's weight."""
-    size = problem.layout.free_size
-    if not size or problem.rows > _AMPLE * (size + 2):
+    size, chains = problem.layout.free_size, _chains(problem)
+    if not chains:
         return jax.random.normal(key, (count, size))
-    chains = int(np.clip(_CHAIN_EFFORT * (size + 2) // problem.rows**2, *_CHAINS))
     likelihood = solution._replace(factor=information_factor(problem, solution))
     root = free_root(problem, likelihood, solution.marks == Mark.REGULAR) * jnp.sqrt(unit)
     errors = jnp.linalg.norm(root, axis=1)

@@ -31,7 +31,7 @@ from jaxest.inference.effects.conditional import limits_known
 from jaxest.inference.effects.rows import Known, averaged, known_at, with_drawn_effects
 from jaxest.inference.guards import caution, require_estimate
 from jaxest.inference.new_rows import encoded_rows, own_row, own_rows
-from jaxest.inference.parameter_draws import edge_draws, standard_draws
+from jaxest.inference.parameter_draws import edge_draws, passes_to_draw, standard_draws
 from jaxest.inference.quantity import arguments, quantity_of
 from jaxest.inference.refits import first_model
 from jaxest.inference.steps import free_root
@@ -241,7 +241,8 @@ class Prediction(FitResult):
         one = self.fit[0] if self.fit.batched else self.fit
         each, first = ((fit.dense, fit.weight_unit()) for fit in (self.fit, one))
         sampler = fingerprint_of(_quantiles, one.problems.groups[0], first, (*shared, None))
-        found = self.fit.map(_quantiles, (*shared, sampler), each)
+        passes = passes_to_draw(one.problems.groups[0])
+        found = self.fit.map(_quantiles, (*shared, sampler), each, passes)
         usable = np.asarray(self.fit.converged) & (self.fit.solution.marks != Mark.FLAT).all(-1)
         # Without an error for the mean, a row has no interval either.
         singular = np.broadcast_to(self._derived.linear.singular, self._derived.linear.value.shape)
