@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import re
 import tempfile
@@ -8,12 +9,14 @@ os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 )
 os.environ.setdefault("MPLBACKEND", "Agg")
+# Each worker has one core, and idle BLAS threads would spin on the other's.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import jax
 import jax.extend.backend
 import pytest
 
-from jaxest._runtime import batch
+from jaxest._runtime import batch, kernels
 from jaxest.estimate import driver
 
 MOST_EXECUTABLES = 1200  # each holds some memory maps, of which Linux allows 65,530
@@ -34,11 +37,13 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     gc.set_threshold(100_000, 20, 100)  # tracing makes many objects, and few are garbage
-    # Many files need the same kernels. The cache lasts for this process's run only.
+    # Many files need the same kernels. Workers and other children inherit this run's cache.
     cache = tempfile.TemporaryDirectory()
     config.add_cleanup(cache.cleanup)
-    jax.config.update("jax_compilation_cache_dir", cache.name)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", cache.name)
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if config.getoption("--optimised"):
         batch._QUICK_WORK = 0
 
@@ -55,6 +60,19 @@ def pytest_collection_modifyitems(config, items):
 def compile_whole(monkeypatch):
     """A call after which even the smallest work is compiled whole, and not driven from the host."""
     return lambda: monkeypatch.setattr(driver, "_suits_host", lambda *_: False)
+
+
+@pytest.fixture
+def hosted(monkeypatch):
+    """Even a large batch is driven from the host, for a test that is large only to be precise."""
+    for limit in ("_MOST_PROBLEMS", "_MOST_WORK", "_MOST_REFIT_WORK"):
+        monkeypatch.setattr(driver, limit, math.inf)
+
+
+@pytest.fixture
+def long_running(monkeypatch):
+    """Kernels for large work are optimised, for a test that runs longer than it compiles."""
+    monkeypatch.setitem(kernels._COMPILER_OPTIONS, "xla_backend_optimization_level", 2)
 
 
 @pytest.fixture(autouse=True, scope="module")

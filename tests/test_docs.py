@@ -26,7 +26,9 @@ def test_page(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
-def test_example(path, tmp_path, monkeypatch, capsys):
+def test_example(path, tmp_path, monkeypatch, capsys, request):
+    if path.name == "dose_response.py":
+        request.getfixturevalue("long_running")
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(path), run_name="__main__")
     assert capsys.readouterr().out

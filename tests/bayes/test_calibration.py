@@ -20,7 +20,9 @@ import jaxest as jx
         ("hierarchical", "nuts", 20, 0.9),
     ],
 )
-def test_ranks_and_coverage(name, method, count, least):
+def test_ranks_and_coverage(name, method, count, least, request):
+    if method == "laplace":
+        request.getfixturevalue("long_running")
     found = calibrate(CASES[name], method, count, predicted=20)
     assert found.passed >= least * count and holds(found), found
 

@@ -74,6 +74,7 @@ def test_laplace_is_exact_for_a_normal_posterior_and_says_when_it_is_not():
     assert skewed.status == jx.Status.NOT_CONVERGED
 
 
+@pytest.mark.usefixtures("long_running")
 def test_simulation_based_calibration():
     rng = np.random.default_rng(2)
     loc, scale = rng.uniform(-2, 2, 200), rng.lognormal(0, 0.5, 200)

@@ -263,6 +263,7 @@ def test_auto_moves_on_from_a_grid_that_fails(monkeypatch):
     np.testing.assert_allclose(result.mean["loc"], 1, 0.02)
 
 
+@pytest.mark.usefixtures("long_running")
 def test_simulation_based_calibration():
     rng = np.random.default_rng(1)
     loc, scale = 2 * rng.standard_t(4, 500), rng.lognormal(0, 1, 500)

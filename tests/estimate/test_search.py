@@ -150,6 +150,7 @@ def test_a_concave_batch_is_not_searched_but_for_its_irregular_fits():
     np.testing.assert_array_equal(fits.restarts.loglik[:, 0], fits.loglik)
 
 
+@pytest.mark.usefixtures("long_running")
 def test_a_large_or_ragged_dataset_is_searched_on_a_sample_of_its_rows():
     data = waves(60_000)
     data = jax.tree.map(lambda x: x[np.argsort(data["t"])], data)

@@ -32,15 +32,16 @@ def test_a_ten_state_hidden_markov_model_fits_in_little_memory():
     assert int(process.communicate()[0]) < 2_500_000
 
 
-@pytest.mark.parametrize("verb", ["mle", "em"])
-def test_ctrl_c_stops_one_long_fit_and_the_process_goes_on(verb):
+# Newton's method takes a few long passes, and this EM takes 10,000 shorter ones.
+@pytest.mark.parametrize(("verb", "terms"), [("mle", 100), ("em", 10)])
+def test_ctrl_c_stops_one_long_fit_and_the_process_goes_on(verb, terms):
     process = launch(
         "import jax, signal\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job has none
         "class Slow(jx.Model):\n"
         "    mu: jax.Array = 3.0\n"
         "    def log_prob(self, x):\n"
-        "        wave = jnp.sin(jnp.arange(1.0, 100) * (x - self.mu)).mean()\n"
+        f"        wave = jnp.sin(jnp.arange(1.0, {terms}) * (x - self.mu)).mean()\n"
         "        return -wave**2 / 1e3 - (x - self.mu) ** 2\n"
         "    def expected_stats(self, x):\n"
         "        return x\n"
@@ -53,7 +54,7 @@ def test_ctrl_c_stops_one_long_fit_and_the_process_goes_on(verb):
         "try:\n"
         "    print('fitting', flush=True)\n"
         "    while True:\n"
-        "        fit(1000)\n"
+        "        fit(10_000)\n"
         "except KeyboardInterrupt:\n"
         "    print(jx.mle(jx.Poisson(), [1, 2]).params['rate'])"
     )
@@ -68,12 +69,15 @@ def test_ctrl_c_stops_one_long_fit_and_the_process_goes_on(verb):
 
 def test_compiled_code_is_released():
     process = launch(
+        "import functools\n"
         "from jaxest._runtime import kernels\n"
+        "assert kernels._compile.cache_info().maxsize == kernels._MOST_KERNELS\n"
+        "kernels._compile = functools.lru_cache(24)(kernels._compile.__wrapped__)\n"  # full sooner
         "x, maps = np.arange(1.0, 30), []\n"
-        "for k in range(kernels._MOST_KERNELS):\n"
+        "for k in range(24):\n"
         "    jx.mle(model(lambda m, x, k=k: -(x - m.mu - k) ** 2, mu=jx.real)(), x, restarts=1)\n"
         "    maps.append(len(open('/proc/self/maps').readlines()))\n"
-        "print(maps[40] - maps[0], maps[-1] - maps[-41])"
+        "print(maps[8] - maps[0], maps[-1] - maps[-9])"
     )
     early, late = map(int, process.communicate()[0].split())
     assert late < early / 4

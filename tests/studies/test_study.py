@@ -214,6 +214,7 @@ def test_failed_fits_are_counted_and_never_redrawn():
     assert row(result.compare())["used"] == 200 - bad
 
 
+@pytest.mark.usefixtures("hosted")
 def test_a_wrong_model_needs_robust_intervals():
     def noisy(key, n, truth):
         x, noise = jax.random.normal(key, (2, n))
@@ -226,6 +227,7 @@ def test_a_wrong_model_needs_robust_intervals():
     assert_near(row(result, estimator="mle (robust)"), coverage=0.95)
 
 
+@pytest.mark.usefixtures("hosted")
 def test_profile_intervals_have_their_exact_coverage():
     result = jx.study(TRUTH, n=N, replicates=600, interval="profile", level=0.9)
     critical = np.sqrt((N - 1) * np.expm1(stats.chi2.ppf(0.9, 1) / N))
