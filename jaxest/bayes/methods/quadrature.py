@@ -51,9 +51,9 @@ class Grid(NamedTuple):
 
     def stretched(self, unit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The whitened coordinates of points of the unit cube, and the log of their slopes."""
-        low, length = self.span[:, None, :, 0], np.diff(self.span)[:, None, :, 0]
-        t = (low + length * unit) / self.knee[:, None]
-        return self.knee[:, None] * np.sinh(t), np.log(np.cosh(t) * length)
+        low, length, knee = self.span[..., :1], np.diff(self.span), self.knee[..., None]
+        t = (low + length * unit.T.copy()) / knee  # NumPy is slow along a short last axis
+        return (knee * np.sinh(t)).mT, np.log(np.cosh(t) * length).mT
 
     def locate(self, points: np.ndarray) -> np.ndarray:
         """The `t` of each of (datasets, any, coordinates)."""
