@@ -20,6 +20,8 @@ def launch(*arguments):
     paths = [str(Path(jx.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "JAX_PLATFORMS": "cpu"}
     env["no_proxy"] = env["NO_PROXY"] = "127.0.0.1"
+    if arguments[0] in ("devices", "process"):  # these have rows enough to repay optimisation
+        env["XLA_FLAGS"] = ""
     command = [sys.executable, jobs.__file__, *map(str, arguments)]
     return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
 
