@@ -65,7 +65,7 @@ def test_terms_in_a_zero_inflated_family():
 def test_terms_in_two_parameters_of_a_censored_family():
     coef = {"loc": [3.0], "scale": [0.5], "loc.g.sd": 1.0, "scale.g.sd": 0.3}
     model = jx.Regression(
-        jx.Censored(jx.Normal(), upper=5), "y ~ (1 | g)", scale="~ (1 | g)", coef=coef
+        jx.Censored(jx.Normal(), right=5), "y ~ (1 | g)", scale="~ (1 | g)", coef=coef
     )
     y, (z, weights) = np.minimum(COUNTS + X, 5), special.roots_hermitenorm(150)
     law = stats.norm(3 + z[:, None, None], np.exp(0.5 + 0.3 * z)[:, None])
