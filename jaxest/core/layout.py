@@ -14,7 +14,7 @@ import scipy.linalg
 from jax import Array
 
 from jaxest._runtime.tracing import is_array, namespace
-from jaxest.core.constraints import Constraint, real
+from jaxest.core.constraints import Constraint, Correlation, real
 from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.model import Model
 from jaxest.core.restrictions import Tie, tied_elements, with_ties
@@ -184,6 +184,15 @@ class Layout:
                     words[-axis] = axes[-axis][index[-axis]]
                 found.append(f"{name}[{', '.join(words)}]" if index else name)
         return found
+
+    @property
+    def redundant(self) -> np.ndarray:
+        """The diagonal and upper triangle of each correlation matrix, which say nothing new."""
+        upper = lambda x: np.broadcast_to(~np.tri(x.shape[-1], k=-1, dtype=bool), x.shape)
+        return _joined(
+            upper(x) if isinstance(x.constraint, Correlation) else np.zeros(x.shape, bool)
+            for x in self.slots.values()
+        )
 
     @functools.cached_property
     def free_names(self) -> tuple[str, ...]:

@@ -30,6 +30,7 @@ def page(fit: Fit) -> Page:
         table["se"] = np.where(fit.layout.fixed, "fixed", table["se"].astype(object))
         table["95% lower"], table["95% upper"] = table.pop("lower"), table.pop("upper")
         errors = f"Standard errors from {fit.errors}."
+    table = {name: np.asarray(x)[~fit.layout.redundant] for name, x in table.items()}
     notes = [
         f"Log-likelihood {fit.loglik:.8g}, AIC {fit.aic:.8g}, BIC {fit.bic:.8g}; "
         f"{fit.nobs:,} observations, {fit.iterations} iterations.",

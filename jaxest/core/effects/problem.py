@@ -26,6 +26,7 @@ from jaxest.optimize.derivatives import Local, differentiate, projected
 
 _FORWARD_SIZE = 6
 _COSTLY_FACTOR = 16  # updates for each row
+_NODES_IN_A_PASS = 16
 _MODE_PASSES = 8  # over the rows, to find the mode and to differentiate it
 
 
@@ -113,7 +114,9 @@ class Mixed(Problem):
         return work * (self.layout.free_size + 1)
 
     def load(self) -> Load:
-        work = self.rows * self._passes * self.form.row_work + 4 * self._factor_work
+        # A node reuses the row that is in cache, so it counts for much less than a pass.
+        passes = _MODE_PASSES + self._passes // _NODES_IN_A_PASS
+        work = self.rows * passes * self.form.row_work + 4 * self._factor_work
         return Load(work, 1)
 
     def nobs(self) -> Array:

@@ -214,7 +214,7 @@ def _runs_off(problem: Problem, solution: Solution) -> str:
 def _limits(problem: Problem, solution: Solution) -> str:
     along = (Mark.FALLS, Mark.RISES) if solution.reason == Reason.LIMIT else ()
     layout, limited = problem.layout, _marked(solution, Mark.AT_LOWER, Mark.AT_UPPER, *along)
-    if not limited:
+    if not (limited := [k for k in limited if not layout.redundant[k]]):
         return ""
     up = np.isin(solution.marks, [Mark.AT_UPPER, Mark.RISES])
     limits = np.where(up, layout.bounds[1], layout.bounds[0])
