@@ -276,7 +276,7 @@ class Fit(Result):
         element of the estimate in its standard errors (`shift`). It is itself an estimate."""
         problem = self.problems.groups[0]
         if isinstance(problem, Mixed) and not problem.is_exact:
-            return self.map(integration_error, each=self.dense)
+            return integration_error(self.dense, self.layout, self.map)
         return IntegrationError(np.zeros_like(self.loglik), np.zeros_like(self.solution.values))
 
     @functools.cached_property

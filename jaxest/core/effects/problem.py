@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxest._jaxpr.jaxprs import used_inputs
-from jaxest._runtime.kernels import is_quick
 from jaxest._runtime.lanes import Load
 from jaxest._runtime.tracing import is_tracer
-from jaxest.core.effects.integral import NODE_WORK, laplace, log_volumes, quadrature, restricted
+from jaxest.core.effects.expansion import expand_loglik
+from jaxest.core.effects.integral import NODE_WORK, laplace, quadrature, restricted
 from jaxest.core.effects.joint import Joint
 from jaxest.core.effects.mode import mode_of
 from jaxest.core.effects.rules import ladder
@@ -22,10 +21,8 @@ from jaxest.core.errors import ModelError
 from jaxest.core.form import Column, Form
 from jaxest.core.layout import Params
 from jaxest.core.problem import Problem
-from jaxest.optimize.derivatives import Local, differentiate, projected
+from jaxest.optimize.derivatives import Local
 
-_FORWARD_SIZE = 6
-_COSTLY_FACTOR = 16  # updates for each row
 _NODES_IN_A_PASS = 16
 _MODE_PASSES = 8  # over the rows, to find the mode and to differentiate it
 
@@ -99,24 +96,25 @@ class Mixed(Problem):
         return self.integration.nodes**self.integration.dimensions + _MODE_PASSES
 
     @property
-    def _factor_work(self) -> int:
+    def factor_work(self) -> int:
+        """About how many numbers a factorisation updates."""
         pattern = self.grouping.pattern
         return pattern.updates.shape[-1] * pattern.updates.shape[-3] + pattern.dense.shape[-1] ** 2
 
     @property
     def tape(self) -> int:
         held = min(self.rows * self._passes, max(NODE_WORK, _MODE_PASSES * self.rows))
-        return held * self.form.row_cost // 4 + 4 * self._factor_work
+        return held * self.form.row_cost // 4 + 4 * self.factor_work
 
     @property
     def pass_cost(self) -> int:
-        work = self.rows * self._passes * self.form.row_cost + 16 * self._factor_work
+        work = self.rows * self._passes * self.form.row_cost + 16 * self.factor_work
         return work * (self.layout.free_size + 1)
 
     def load(self) -> Load:
         # A node reuses the row that is in cache, so it counts for much less than a pass.
         passes = _MODE_PASSES + self._passes // _NODES_IN_A_PASS
-        work = self.rows * passes * self.form.row_work + 4 * self._factor_work
+        work = self.rows * passes * self.form.row_work + 4 * self.factor_work
         return Load(work, 1)
 
     def nobs(self) -> Array:
@@ -152,35 +150,7 @@ class Mixed(Problem):
         return jnp.where(counts > 0, by_group * counts, 0)[1:]
 
     def _expand_loglik(self, point: Array, basis: Array, chart: Any, stride: Any) -> Local:
-        mode, at = self.form.mode, lambda u: Joint(self, self.params(u), self.columns)
-        if mode == "mixed" and is_quick() and basis.shape[1] <= _FORWARD_SIZE:
-            mode = "forward"  # which compiles sooner
-        about = lambda fn, basis: projected(
-            differentiate(fn, point, basis, mode, self.width), basis, mode
-        )
-        if chart or (curving := self._curving()) is None:
-            return about(lambda u: self.loglik((chart or self.params)(u)), basis)
-        # The determinant is the costly part, and the coefficients of a mean do not move it.
-        height = lambda joint: jnp.sum(self.counted(joint.values(mode_of(joint).free)))
-        volume = lambda joint: jnp.sum(self.counted(log_volumes(joint, mode_of(joint).factor)))
-        value, gradient, curvature = about(lambda u: volume(at(u)), jnp.eye(len(point))[:, curving])
-        own = basis[curving]
-        volumes = Local(value, gradient @ own, own.T @ curvature @ own)
-        return jax.tree.map(jnp.add, about(lambda u: height(at(u)), basis), volumes)
-
-    def _curving(self) -> np.ndarray | None:
-        """The free coordinates that move a costly factorisation, if only some do."""
-        layout, costly = self.layout, self._factor_work > _COSTLY_FACTOR * self.rows
-        if not (self.is_exact and costly) or self.integration.coefficients or layout.ties:
-            return None
-
-        def entries(values: list[Array]) -> Array:
-            joint = Joint(self, dict(zip(layout.slots, values, strict=True)), self.columns)
-            return joint.expand(jnp.zeros(len(self.grouping.group))).entries
-
-        traced = jax.make_jaxpr(entries)(list(layout.unravel(self.values).values()))
-        moves = np.array(used_inputs(traced.jaxpr))[layout.owners[1]]
-        return np.flatnonzero(moves) if 0 < moves.sum() < len(moves) else None
+        return expand_loglik(self, point, basis, chart)
 
     def counting(self, counts: Any) -> Mixed:
         """The problem in which each group counts so many times."""

@@ -1,5 +1,7 @@
 """How far a fit would move if its effects were integrated out exactly."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxest._runtime.kernels import foresee
 from jaxest.core.effects.integral import laplace, quadrature
 from jaxest.core.effects.joint import Joint
 from jaxest.core.effects.mode import Mode, mode_of
@@ -38,17 +41,37 @@ class IntegrationError(NamedTuple):
         return (self.largest > SETTLED_SHIFT) | (np.abs(self.loglik) > SETTLED_LOGLIK)
 
 
-def integration_error(problem: Mixed, solution: Solution, _: None) -> IntegrationError:
-    """The estimate moves by the slope of the error, in units in which the information is one."""
-    regular = (solution.marks == Mark.REGULAR) & is_estimate(solution.reason)
-    factor = jnp.where(regular[:, None], jnp.nan_to_num(solution.factor), 0)
-    moves = jnp.where(regular[problem.layout.independent], jnp.nan_to_num(solution.basis.T), 0)
-    points = solution.free + _STEP * jnp.vstack([jnp.zeros_like(solution.free), moves])
-    errors = lax.map(lambda free: _correction(problem, free), points)
-    shift = factor @ (errors[1:] - errors[0]) / _STEP
-    return IntegrationError(
-        errors[0], jnp.where(shift == 0, 0, shift / jnp.linalg.norm(factor, axis=1))
+def integration_error(
+    solution: Solution, layout: Layout, run: Callable[..., Any]
+) -> IntegrationError:
+    """The estimate moves by the slope of the error, in units in which the information is one.
+
+    `run(kernel, each=...)` maps a kernel over the solution's datasets.
+    """
+    regular = (solution.marks == Mark.REGULAR) & is_estimate(solution.reason)[..., None]
+    known = lambda root, rows: np.where(rows[..., None], np.nan_to_num(root), 0)
+    factor, basis = (
+        known(solution.factor, regular),
+        known(solution.basis, regular[..., layout.independent]),
     )
+    errors = run(_errors, each=(solution.free, basis))
+    shift = np.matvec(factor, errors[..., 1:] - errors[..., :1]) / _STEP
+    se = np.linalg.norm(factor, axis=-1)
+    return IntegrationError(
+        errors[..., 0][()], np.where(se > 0, shift / np.where(se > 0, se, 1), 0)
+    )
+
+
+def foresee_error(problem: Mixed) -> None:
+    """Have the check compile while the fit runs."""
+    size, dtype = problem.layout.free_size, jax.dtypes.canonicalize_dtype(float)
+    foresee(_errors, problem, (np.zeros(size, dtype), np.eye(size, dtype=dtype)), None)
+
+
+def _errors(problem: Mixed, each: tuple[Array, Array], _: None) -> Array:
+    free, basis = each
+    points = free + _STEP * jnp.vstack([jnp.zeros_like(free), basis.T])
+    return lax.map(functools.partial(_correction, problem), points)
 
 
 def _correction(problem: Mixed, free: Array) -> Array:

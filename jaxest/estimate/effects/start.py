@@ -15,9 +15,11 @@ from jax import Array
 from jaxest._runtime.batch import Batch
 from jaxest._runtime.kernels import call
 from jaxest._runtime.tracing import tracing
+from jaxest.core.effects.problem import Mixed
 from jaxest.core.layout import Layout
 from jaxest.core.problem import Problem
 from jaxest.estimate.driver import Problems, drive
+from jaxest.estimate.effects.accuracy import foresee_error
 from jaxest.estimate.evaluate import foresee_fit, objectives
 from jaxest.estimate.pipeline import Run
 from jaxest.estimate.search.rule import Rule, searched
@@ -34,14 +36,17 @@ _TOLERATED = 2.0  # of log-likelihood, to start clear of the plateau where an ef
 def pooled_start(run: Run) -> Solution | None:
     """A start for each item; None if the model's own will do."""
     problem, layout = run.problem, run.problem.layout
-    if not problem.form.effects:
+    if not isinstance(problem, Mixed) or tracing():
         return None
     model = layout.build(dict.fromkeys(layout.slots, 0.0), problem.constants)
-    if tracing() or run.restarts > 1 or not layout.unset or model.defines("start"):
-        return None
-    if run.scale == 1:
+    wanted = layout.unset and run.restarts == 1 and not model.defines("start")
+    if run.scale == 1 and run.batch.is_one and layout.free_size:
         with run.batch.compiling_for(1):
-            foresee_fit(problem, True)
+            foresee_fit(problem, bool(wanted))
+            if problem.integration.automatic and not problem.is_exact:
+                foresee_error(problem)
+    if not wanted:
+        return None
     hidden, centres = hidden_parameters(run.batch)
     hidden = [name for name in hidden if not layout.held[layout.locate(name)].any()]
     pooled = Run(_pooled(run.batch, hidden, centres), run.datasets, run.settings, key=run.key)
