@@ -11,8 +11,9 @@ from jaxest._runtime.tracing import tracing
 from jaxest._types import Data, Fixed, Seed, Weights
 from jaxest.core.data.columns import as_arrays
 from jaxest.core.data.intake import take_in
+from jaxest.core.effects.fields import effects_of
+from jaxest.core.effects.labels import with_numeric_labels
 from jaxest.core.errors import DataError, EstimationWarning, ModelError, check_count, listing
-from jaxest.core.hooks import is_rowwise
 from jaxest.core.keys import key_data
 from jaxest.core.layout import params_of
 from jaxest.core.model import Model
@@ -74,7 +75,8 @@ def audit(
     for name, count in (("n", n), ("draws", draws)):
         check_count(name, 2 if count is None else count, 2)
     samples = model.defines("sample") or model.defines("sample_data")
-    if not (samples or has_steps(model)):
+    steps = has_steps(model) and not effects_of(model)  # whose steps are the library's own
+    if not (samples or steps):
         raise ModelError(
             f"jx.audit tests a sampler or EM steps against the likelihood, and "
             f"{type(model).__name__} has neither. Define sample(key, row=None)."
@@ -93,7 +95,7 @@ def audit(
     if samples:
         findings = _sampler_findings(model, example, design, n, draws, fixed, key)
     # The checks of EM hold on any data that the likelihood allows, even a faulty sampler's.
-    if has_steps(model) and (data is not None or findings[0].passed is not False):
+    if steps and (data is not None or findings[0].passed is not False):
         findings += _em_findings(model, example, weights, fixed)
     return Audit(type(model).__name__, tuple(findings))
 
@@ -130,12 +132,13 @@ def _fit(model: Any, data: Any, weights: Any, fixed: Any) -> Fit:
 def _sampler_findings(
     model: Any, example: Any, design: Any, n: int | None, draws: int | None, fixed: Any, key: Any
 ) -> list[Finding]:
-    work = take_in(model, example).batch.groups[0].form.row_work
-    most = _DRAWN_ROWS if is_rowwise(model) else _DRAWN_DATASETS
+    problem = take_in(model, example).batch.groups[0]
+    work = problem.load().work if problem.form.effects else problem.form.row_work
+    most = _DRAWN_ROWS if problem.form.rowwise else _DRAWN_DATASETS
     draws = draws or int(np.clip(_DRAWN_WORK / work, most / 10, most))
     if design is not None:
         model, design = model.prepare_data(design)
-        design = as_arrays(design)
+        design = as_arrays(with_numeric_labels(model, design))
     try:
         return check_sampler(model, design, n, draws, fixed, key_data(key))
     except DataError as refusal:  # censored data, say, do not show the limits of all rows

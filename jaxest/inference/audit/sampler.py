@@ -12,6 +12,8 @@ from scipy.special import ndtri
 from jaxest._runtime.batch import take
 from jaxest._runtime.kernels import call_current
 from jaxest.core.data.intake import take_in
+from jaxest.core.effects.fields import effects_of
+from jaxest.core.effects.problem import Mixed
 from jaxest.core.hooks import is_rowwise
 from jaxest.core.keys import key_for
 from jaxest.core.layout import Layout
@@ -54,7 +56,7 @@ def check_sampler(
     model: Any, design: Any, n: int | None, draws: int, fixed: Any, key: Any
 ) -> list[Finding]:
     """Draw that many rows, or datasets of dependent rows, and test the identities on them."""
-    rowwise = is_rowwise(model)
+    rowwise = is_rowwise(model) and not effects_of(model)
     if rowwise and design is None:
         count, n = 1, draws
     elif rowwise:
@@ -68,6 +70,9 @@ def check_sampler(
         data, count = jax.tree.map(joined, data), count * rows
     intake = take_in(model, data, fixed=fixed, batched=not rowwise)
     batch, members = intake.batch, intake.members
+    first = batch.groups[0]
+    if isinstance(first, Mixed) and first.integration.nodes == 1 and not first.is_exact:
+        return [Finding(CHECKS[1], None, "The identities do not hold for Laplace's approximation.")]
 
     def evaluate(free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         values, slopes = batch.map(_slopes, members, members, free)

@@ -179,7 +179,13 @@ class Regression(Wrapper):
         """Each linked parameter at this `row`, by name, on the scale of its link."""
         linear = {p.name: p.linear(self.coef[p.name], row) for p in self.predictors}
         for part in self._parts.values():
-            linear[part.predictor.name] += part.linear(row)
+            name = part.predictor.name
+            if jnp.ndim(linear[name]) and not part.predictor.shape:
+                raise ModelError(
+                    f"{name} is a vector, so its random terms need its length. Give the family a "
+                    f"value for {name}."
+                )
+            linear[name] += part.linear(row)
         return linear
 
     @property
@@ -316,6 +322,8 @@ class Regression(Wrapper):
     def prepare_data(self, data: Data, name: Response = None) -> tuple[Self, Data]:
         model, table = self._with_fixed_terms(data, name)
         shapes, varying = {p.name: p.shape for p in model.predictors}, {}
+        if isinstance(family := innermost(model), Categorical) and family.k:
+            shapes["probs"] = (family.k,)
         for factor, part in model._parts.items():
             varying[factor], table = part.encoded(table, shapes[part.predictor.name])
         return model.replace(varying=varying) if varying else model, table
