@@ -10,6 +10,8 @@ from jaxest._runtime.batch import Batch
 from jaxest._runtime.mesh import on_host
 from jaxest.bayes.target import tasks
 from jaxest.core.data.columns import column_keys
+from jaxest.core.effects.by_row import groups_of
+from jaxest.core.effects.problem import Mixed
 from jaxest.core.problem import Problem
 from jaxest.core.tables import require
 
@@ -33,6 +35,7 @@ def data_tree(
     problem: Problem, chains: np.ndarray, stats: dict[str, np.ndarray] | None, pointwise: bool
 ) -> Any:
     """`chains` are flat values, (chains, draws, elements)."""
+    whole, problem = problem, problem.pooled()
     arviz, layout, form = require("arviz_base", "arviz"), problem.layout, problem.form
     draws = {
         k: x for k, x in layout.unravel(chains).items() if not layout.fixed[layout.locate(k)].all()
@@ -49,16 +52,23 @@ def data_tree(
         "observed_data": {k: x[rows] for k, x in columns.items() if k in observed},
         "constant_data": {k: x[rows] for k, x in columns.items() if k not in observed},
     }
-    if pointwise and (form.rowwise or model.defines("log_likelihood_terms")):
-        name = observed[0] if len(observed) == 1 and form.rowwise else "y"
+    name = observed[0] if len(observed) == 1 and form.rowwise else "y"
+    axes = dict.fromkeys(["observed_data", "constant_data"], "observation") if form.rowwise else {}
+    if isinstance(whole, Mixed):  # its rows are dependent, so the terms are those of groups
+        terms, of_rows = groups_of(whole)
+        groups["constant_data"]["group_of_observation"] = of_rows[rows]
+        if pointwise and len(terms) > 1:
+            groups["log_likelihood"] = {name: log_terms(whole, chains)[..., terms]}
+            axes["log_likelihood"] = "group"
+    elif pointwise and (form.rowwise or model.defines("log_likelihood_terms")):
         groups["log_likelihood"] = {name: log_terms(problem, chains)[..., rows] * weights}
+        axes |= {"log_likelihood": "observation"} if form.rowwise else {}
     tree = {}
     for group, arrays in groups.items():
-        by_row = form.rowwise and group not in ("posterior", "sample_stats")
         if arrays:
             tree[group] = arviz.dict_to_dataset(
                 arrays,
-                dims={name: ["observation"] for name in arrays} if by_row else None,
+                dims={name: [axes[group]] for name in arrays} if group in axes else None,
                 sample_dims=[] if group.endswith("_data") else ["chain", "draw"],
             )
     return require("xarray", "arviz").DataTree.from_dict(tree)

@@ -1,6 +1,7 @@
 """Rank models of the same data: fits by information criteria, and posteriors by leave-one-out."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from jaxest.bayes.result import Posterior
 from jaxest.checking.loo import Loo, loo, total
 from jaxest.checking.residuals import side_by_side
 from jaxest.core.errors import DataError
+from jaxest.core.labels import Labels, common_labels
 from jaxest.core.problem import Problem
 from jaxest.core.tables import Page, Result, tidy
 from jaxest.estimate.fit import Fit
@@ -44,16 +46,32 @@ def compare(fits: Any, *more: Fit | Posterior | Loo) -> Any:
         )
     if len({len(x) if x.batched else None for x in results}) > 1:
         raise DataError("The models are of different data: they are batches of different sizes.")
+    labels = functools.reduce(common_labels, [x.labels for x in results])
     for other in results[1:]:
         require_same_observations(_datasets(results[0]), _datasets(other))
     scores = [x if isinstance(x, Loo) else loo(x) for x in found]
+    _require_same_groups(scores)
     counts = side_by_side([x.counts for x in scores], 0.0)
     most = counts.max(0)
     if not (np.isclose(counts, most).all(-1) | ~counts.any(-1)).all():
         raise DataError("The models leave out different units, so their scores cannot be compared.")
     pointwise = np.moveaxis(side_by_side([x.pointwise for x in scores]), 0, -2)
     sizes = np.stack([x.p_loo for x in scores], -1)
-    return LooComparison(criteria.model_names(fits, results), pointwise, most, sizes)
+    return LooComparison(criteria.model_names(fits, results), pointwise, most, sizes, labels)
+
+
+def _require_same_groups(scores: Sequence[Loo]) -> None:
+    if all(x.group is None for x in scores):
+        return
+    # Without random effects each row is a group, which an effect for each row matches.
+    numbered = lambda x: np.where(x.counts > 0, np.cumsum(x.counts > 0, -1) - 1, -1)
+    groups = side_by_side([numbered(x) if x.group is None else x.group for x in scores], -1)
+    if not ((groups == groups.max(0)).all(-1) | (groups < 0).all(-1)).all():
+        raise DataError(
+            "The models leave out different groups of rows, so their scores cannot be compared. "
+            "Give them random effects by the same groups, or compare fits by AIC and posteriors "
+            "by jx.bayes_factor."
+        )
 
 
 def _datasets(result: Fit | Posterior) -> Iterator[Problem]:
@@ -61,7 +79,7 @@ def _datasets(result: Fit | Posterior) -> Iterator[Problem]:
         yield from criteria.datasets(result)
         return
     for member, mean in zip(result._ledger.member, result._ledger.mean, strict=True):
-        problem = result.marginals.problems.member(int(member)).groups[0]
+        problem = result.marginals.problems.member(int(member)).groups[0].pooled()
         yield problem.replace(values=np.where(np.isfinite(mean), mean, problem.values))
 
 
@@ -73,6 +91,7 @@ class LooComparison(Result):
     pointwise: np.ndarray
     counts: np.ndarray
     p_loo: np.ndarray
+    labels: Labels | None = None
 
     @property
     def elpd(self) -> np.ndarray:
@@ -99,7 +118,7 @@ class LooComparison(Result):
 
     @property
     def se_diff(self) -> np.ndarray:
-        """The error of that difference, from the rows in pairs."""
+        """The error of that difference, from the rows or groups in pairs."""
         return self._differences[1]
 
     def best(self) -> Any:

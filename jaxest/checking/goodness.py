@@ -72,7 +72,7 @@ def goodness_of_fit(
     statistic, p_value, null = unstacked(fit, (statistic, np.where(tested, p_value, np.nan), null))
     source = f"that of {replicates:,} datasets drawn from the fit and fitted again"
     title = f"Anderson-Darling test of {fit.layout.title}"
-    return HypothesisTest(title, statistic, np.nan, p_value, source, notes, null)
+    return HypothesisTest(title, statistic, np.nan, p_value, source, notes, null, fit.labels)
 
 
 def anderson_darling(logs: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -116,7 +116,7 @@ def residual_sample(
         return randomised(run(batch, items, kernel, values, keys, extras), random)
 
     (logs,) = evaluate(Batch.of(problem), np.zeros(1, int), problem.values[None])
-    weights = host_weights(problem) if problem.form.rowwise else np.ones(len(logs))
+    weights = host_weights(problem) if problem.pooled().form.rowwise else np.ones(len(logs))
     kept = (~np.isnan(logs[..., 0]).T & (weights > 0)).T
     if not kept.any():
         raise undrawable(fit.layout.title)

@@ -1,6 +1,8 @@
 """Leave-one-out cross-validation of a posterior or a fit."""
 
+import contextlib
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,11 +13,17 @@ from jaxest.bayes.export import log_terms
 from jaxest.bayes.result import Posterior
 from jaxest.checking import loo_fit, loo_posterior
 from jaxest.checking.residuals import side_by_side
-from jaxest.checking.units import require_units, units_of
-from jaxest.core.errors import rows_named
+from jaxest.checking.units import TooFewUnits, require_units, units_of
+from jaxest.core.effects.by_row import first_rows
+from jaxest.core.errors import listing, rows_named
+from jaxest.core.labels import Labels, member_name
 from jaxest.core.tables import Page, Result
 from jaxest.estimate.fit import Fit
+from jaxest.inference.effects.conditional import own_labels
 from jaxest.inference.guards import caution, has_estimate, require_estimate
+from jaxest.inference.refits import members
+
+_FILLS = np.nan, np.nan, np.nan, False, False, 0.0, -1  # of the arrays of a `Loo`
 
 
 def loo(result: Posterior | Fit) -> Loo:
@@ -23,6 +31,7 @@ def loo(result: Posterior | Fit) -> Loo:
 
     A posterior's draws are reweighted, and a fit of many rows takes one Newton step for each.
     The rows for which that cannot be trusted, and all those of a small fit, are fitted again.
+    With random effects, each independent group is left out whole.
 
     Args:
         result: A posterior or a fit, single or batched.
@@ -33,7 +42,8 @@ def loo(result: Posterior | Fit) -> Loo:
 
     Raises:
         DataError: If a single fit reached no maximum, or there is no posterior.
-        ModelError: If the model has no `log_prob` for independent rows.
+        ModelError: If the model has no `log_prob` for independent rows, if its random effects
+            tie all the rows together, or if the fit is by REML.
     """
     if not isinstance(result, (Fit, Posterior)) or tracing():
         raise TypeError(
@@ -44,43 +54,48 @@ def loo(result: Posterior | Fit) -> Loo:
         require_estimate(result, "loo")
     elif not result.batched:
         result._source("jx.loo")
-    one = _of_fit if isinstance(result, Fit) else _of_posterior
-    found = [one(x) for x in (result if result.batched else [result])]  # type: ignore[attr-defined,arg-type]
-    fills = np.nan, np.nan, np.nan, False, False, 0.0
+    problems = result.problems if isinstance(result, Fit) else result.marginals.problems
+    require_units(max(problems.groups, key=lambda x: getattr(x, "group_count", 0)))
+    found = [_of_member(x) for x in result] if result.batched else [_of_one(result)]
     arrays = [
-        side_by_side(x, fill) for x, fill in zip(zip(*found, strict=True), fills, strict=True)
+        side_by_side(x, fill) for x, fill in zip(zip(*found, strict=True), _FILLS, strict=True)
     ]
-    answer = Loo(result, *(x if result.batched else x[0] for x in arrays))
+    *arrays, of_rows = arrays if result.batched else [x[0] for x in arrays]
+    answer = Loo(result, *arrays, of_rows if problems.groups[0].form.effects else None)  # type: ignore[call-arg,arg-type]
     for text in answer._troubles():
         caution(text)
     return answer
 
 
-def _nothing(length: int) -> tuple[np.ndarray, ...]:
-    """For a member of a batch that has no estimate."""
-    return (*np.full((3, length), np.nan), *np.zeros((2, length), bool), np.zeros(length))
+def _of_member(result: Fit | Posterior) -> tuple[np.ndarray, ...]:
+    """One that has no estimate, or too few units, spoils no other in its batch."""
+    if has_estimate(result) if isinstance(result, Fit) else result._ledger.answer[0] >= 0:
+        with contextlib.suppress(TooFewUnits):
+            return _of_one(result)
+    return tuple(np.full(1, fill) for fill in _FILLS)
 
 
-def _of_fit(fit: Fit) -> tuple[np.ndarray, ...]:
-    require_units(problem := fit.problems.groups[0])
-    if not has_estimate(fit):
-        return _nothing(1)
-    units = units_of(problem, fit.has_sampling_weights)
-    found, refitted = loo_fit.held_out(fit, units)
-    within = log_terms(problem, fit.solution.values)[units.index]
-    numbers = map(units.spread, (found, within, np.nan * found))
-    flags = (units.spread(x, False) for x in (refitted, False))
-    return (*numbers, *flags, units.spread(units.counts, 0.0))
+def _of_one(result: Fit | Posterior) -> tuple[np.ndarray, ...]:
+    """The arrays of a `Loo`."""
+    if isinstance(result, Fit):
+        units = units_of(problem := result.problems.groups[0], result.has_sampling_weights)
+        held_out, refitted = loo_fit.held_out(result, units)
+        within = log_terms(problem, result.solution.values)[units.index]
+        found: Any = held_out, within, np.nan, refitted, False
+    else:
+        found = loo_posterior.held_out(result, units := units_of(result._problem("jx.loo")))
+    of_rows = np.full(1, -1) if units.of_rows is None else units.of_rows
+    return *map(units.spread, (*found, units.counts), _FILLS[:-1], strict=True), of_rows
 
 
-def _of_posterior(posterior: Posterior) -> tuple[np.ndarray, ...]:
-    require_units(posterior.marginals.problems.groups[0])
-    if posterior._ledger.answer[0] < 0:
-        return _nothing(1)
-    units = units_of(posterior._problem("jx.loo"))
-    found = loo_posterior.held_out(posterior, units)
-    flags = (units.spread(x, False) for x in (found.refitted, found.unsure))
-    return (*map(units.spread, found[:3]), *flags, units.spread(units.counts, 0.0))
+def _group_labels(fit: Fit, of_rows: np.ndarray) -> list[Any]:
+    """Each group's label in the columns that vary within no group; a tuple if they are several."""
+    first, rows = first_rows(of_rows), np.flatnonzero(of_rows >= 0)
+    columns = own_labels(fit)[0].values()
+    own = [x[first] for x in columns if (x[rows] == x[first][of_rows[rows]]).all()]
+    return [
+        x[0] if len(own) == 1 else x for x in (tuple(y[k] for y in own) for k in range(len(first)))
+    ]
 
 
 def total(pointwise: np.ndarray, counts: np.ndarray) -> tuple[Any, Any]:
@@ -94,7 +109,7 @@ def total(pointwise: np.ndarray, counts: np.ndarray) -> tuple[Any, Any]:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Loo(Result):
-    """Each array is by row, after a batch's axis.
+    """Each array is by row, after a batch's axis. With random effects it is by independent group.
 
     Attributes:
         pointwise: The log density of one observation of the row, given all the others.
@@ -103,6 +118,8 @@ class Loo(Result):
         refitted: Whether the model was fitted again without the row.
         unsure: Whether that posterior failed its checks.
         counts: How many observations the row is worth. One that the fit left out has none.
+        group: With random effects, the number of each row's group, or -1 if it was left out. The
+            groups are numbered in the order of their first rows.
     """
 
     result: Any
@@ -112,6 +129,24 @@ class Loo(Result):
     refitted: np.ndarray
     unsure: np.ndarray
     counts: np.ndarray
+    group: np.ndarray | None = None
+
+    @property
+    def labels(self) -> Labels | None:  # type: ignore[override]
+        return self.result.labels
+
+    @property
+    def _unit(self) -> str:
+        return "row" if self.group is None else "group"
+
+    def _group_names(self) -> dict[str, np.ndarray]:
+        """Each group's first row. A fit adds its label, which a posterior has not kept."""
+        groups: Any = np.atleast_2d(self.group)  # type: ignore[arg-type]
+        table = {"first_row": np.concatenate(list(map(first_rows, groups)))}
+        if isinstance(self.result, Fit) and self.result.source is not None:
+            found = map(_group_labels, members(self.result), groups, strict=True)
+            table = {"label": np.fromiter(itertools.chain(*found), object)} | table
+        return table
 
     @property
     def elpd(self) -> Any:
@@ -129,9 +164,12 @@ class Loo(Result):
 
     def _troubles(self) -> list[str]:
         def where(mask: np.ndarray) -> str:
-            if mask.ndim == 1:
+            if mask.ndim > 1:
+                names = [member_name(self.labels, k) for k in np.flatnonzero(mask.any(1))]
+                return f"some {self._unit}s of the batch's {listing(names)}"
+            if self.group is None:
                 return rows_named(np.flatnonzero(mask).tolist())
-            return f"some rows of {mask.any(1).sum():,} datasets"
+            return f"the group of {rows_named(first_rows(self.group)[mask].tolist())}"
 
         texts = []
         if (lost := np.isnan(self.pointwise) & (self.counts > 0)).any():
@@ -153,7 +191,8 @@ class Loo(Result):
 
     def _columns(self) -> Mapping[str, Sequence[Any]]:
         live = np.nonzero(self.counts)
-        table = dict(zip(("dataset", "row")[-len(live) :], live, strict=True))
+        table = dict(zip(("dataset", self._unit)[-len(live) :], live, strict=True))
+        table |= {} if self.group is None else self._group_names()
         table["elpd"] = self.pointwise[live]
         if isinstance(self.result, Posterior):
             table["pareto_k"] = self.pareto_k[live]
@@ -164,9 +203,9 @@ class Loo(Result):
         table |= {name: np.atleast_1d(getattr(self, name)) for name in ("elpd", "se", "p_loo")}
         refits, rows = int(self.refitted.sum()), np.count_nonzero(self.counts)
         how = "one Newton step" if isinstance(self.result, Fit) else "importance sampling"
-        note = f"{refits:,} of {rows:,} rows were left out by refitting"
+        note = f"{refits:,} of {rows:,} {self._unit}s were left out by refitting"
         note += f", and the others by {how}." if refits < rows else "."
-        note = note if refits else f"All {rows:,} rows were left out by {how}."
+        note = note if refits else f"All {rows:,} {self._unit}s were left out by {how}."
         return Page(
             f"Leave-one-out for {self.result.layout.title}", table, [note, *self._troubles()]
         )

@@ -12,6 +12,7 @@ from jaxest.inference.refits import refit, varied
 from jaxest.inference.rows import row_scores
 
 MOST_EXACT = 1000  # units; the refits take time in the square of their number
+MOST_EXACT_GROUPS = 100  # whose refits each integrate the effects out
 _MOST_SHIFT = 0.1  # the squared length of a step that is trusted, in standard errors
 _MOST_LEVERAGE = 0.2  # the share of the information in a unit whose step is trusted
 _PROBE = 0.1  # in standard errors, for second differences
@@ -21,8 +22,9 @@ _AT_ONCE = 4096  # refits, each of which holds a Hessian
 def held_out(fit: Fit, units: Units) -> tuple[np.ndarray, np.ndarray]:
     """Each unit's log density under the fit to the others, and whether that took a refit."""
     found, exact = np.full(len(units.index), np.nan), np.ones(len(units.index), bool)
-    if len(found) > MOST_EXACT and fit.solution.reason == Reason.PEAK:
-        found, shift, leverage = fit.map(_newton, (units.index, units.removed), fit.dense)
+    most, step = (MOST_EXACT, _newton) if units.of_rows is None else (MOST_EXACT_GROUPS, _of_groups)
+    if len(found) > most and fit.solution.reason == Reason.PEAK:
+        found, shift, leverage = fit.map(step, (units.index, units.removed), fit.dense)
         exact = ~((shift < _MOST_SHIFT) & (abs(leverage) < _MOST_LEVERAGE) & np.isfinite(found))
         found = found.copy()
     chosen = np.flatnonzero(exact)
@@ -50,6 +52,26 @@ def _newton(problem: Problem, solution: Solution, units: tuple[Array, Array]) ->
     share = bend(own, scores / jnp.where(sizes > 0, sizes, 1))
     steps = -(removed / (1 - share))[:, None] * scores
     return own(steps), jnp.sum(steps**2, 1), leverage
+
+
+def _of_groups(
+    problem: Problem, solution: Solution, units: tuple[Array, Array]
+) -> tuple[Array, ...]:
+    """As `_newton`, by each group's quadratic model, since one pass gives the terms of them all."""
+    (index, _), size = units, len(solution.free)
+    i, j = np.triu_indices(size)
+    moves = _PROBE * (np.eye(size)[i] + np.eye(size)[j]) / 2
+    at = lambda move: problem.terms(problem.params(solution.free + solution.basis @ move))[index]
+    terms = lax.map(at, jnp.asarray(np.vstack([np.zeros(size), moves, -moves]))).T
+    centre, (ahead, behind) = terms[:, 0], jnp.split(terms[:, 1:], 2, 1)
+    scores = (ahead - behind)[:, i == j] / (2 * _PROBE)
+    bends = (2 * centre[:, None] - ahead - behind) / _PROBE**2
+    diagonal = bends[:, i == j]
+    entries = 2 * bends - (diagonal[:, i] + diagonal[:, j]) / 2
+    share = jnp.zeros((len(index), size, size)).at[:, i, j].set(entries).at[:, j, i].set(entries)
+    steps = -jnp.linalg.solve(jnp.eye(size) - share, scores[..., None])[..., 0]
+    found = centre + jnp.vecdot(steps, scores - jnp.matvec(share, steps) / 2)
+    return found, jnp.sum(steps**2, 1), jnp.linalg.norm(share, axis=(1, 2))
 
 
 def _term(problem: Problem, each: tuple[Array, Array], _: None) -> Array:

@@ -1,21 +1,18 @@
 """Leave-one-out for a posterior: Pareto-smoothed importance sampling, and refits where it fails."""
 
-import dataclasses
 import warnings
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from scipy.special import logsumexp
 lazy from arviz_stats.base import array_stats
 
-from jaxest._runtime.batch import Batch, take
-from jaxest._runtime.kernels import call
+from jaxest._runtime.batch import take
 from jaxest.bayes.export import log_terms
 from jaxest.bayes.methods.diagnostics import effective_size
 from jaxest.bayes.posterior import solve
 from jaxest.bayes.result import Posterior
-from jaxest.checking.units import Units, reweighted
+from jaxest.checking.units import Units, variations
 from jaxest.core.data.intake import Intake
 from jaxest.core.problem import Problem
 
@@ -79,11 +76,6 @@ def _bound_the_support(problem: Problem, draws: np.ndarray, units: Units) -> np.
     return impossible[impossible.sum(1) == 1].any(0)
 
 
-def _variations(problem: Problem, changes: tuple[np.ndarray, np.ndarray]) -> tuple:
-    changed = lambda change: reweighted(problem, change)
-    return jax.vmap(lambda change: ((p := changed(change)).columns, p.weights))(changes)
-
-
 def _refitted(posterior: Posterior, units: Units, chosen: np.ndarray) -> tuple[np.ndarray, ...]:
     """A unit's predictive density is a ratio of evidences: with one observation of it, and none.
 
@@ -95,12 +87,8 @@ def _refitted(posterior: Posterior, units: Units, chosen: np.ndarray) -> tuple[n
     unchanged = weights == np.tile(units.weights[chosen], 2)  # these are all one problem
     changes = np.where(unchanged, [[units.index[0]], [units.weights[0]]], [index, weights])
     changes, back = np.unique(changes, axis=1, return_inverse=True)
-    columns, stacked = call(_variations, problem, (changes[0].astype(int), changes[1]))
-    batch = dataclasses.replace(
-        Batch.of(problem.replace(weights=stacked[0])),
-        groups=(problem.replace(columns=columns, weights=stacked),),
-    )
-    intake = Intake(batch, len(stacked), None, ())
+    batch = variations(problem, changes[0].astype(int), changes[1])
+    intake = Intake(batch, changes.shape[1], None, ())
     method = "nuts" if posterior.method == "nuts" else "auto"
     refits = solve(intake, method, posterior.marginals.key, _RESTARTS, _CHAINS, _DRAWS)
     evidence, passed = (x[back].reshape(2, -1) for x in (refits.log_evidence, refits.converged))

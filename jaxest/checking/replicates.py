@@ -4,7 +4,7 @@ Nothing here needs independent rows, or more of a model than its sampler.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +29,7 @@ class Setting(NamedTuple):
 
     extras: Extras
     key: Any
+    effects: Any = None  # random effects by row, if replicates are not to draw new ones
 
 
 def run(
@@ -65,7 +66,8 @@ def numbered_keys(random: np.random.Generator, count: int) -> np.ndarray:
 
 def replicate(problem: Problem, setting: Setting, number: Any = 0) -> dict[int, Array]:
     """The responses of one replicated dataset, by their positions among the problem's columns."""
-    return drawn_columns(problem, problem, setting.extras, key_for(setting.key, number))
+    rows, key = problem.pooled(), key_for(setting.key, number)
+    return drawn_columns(rows, rows, setting.extras, key, setting.effects)
 
 
 def _joined(columns: Sequence[Array]) -> Array:
@@ -88,19 +90,25 @@ def tally(problem: Problem, setting: Setting, draws: int) -> Tally:
     """Compare the data with so many replicates, none of which is kept."""
     shapes = jax.eval_shape(replicate, problem, setting)
     observed = _joined([problem.columns[k] for k in shapes])
-    width = max(
-        k for k in range(1, draws + 1) if draws % k == 0 and (k - 1) * observed.size < _AT_ONCE
-    )
 
-    def add(sums: Array, numbers: Array) -> tuple[Array, None]:
-        one = lambda k: _joined([x for _, x in sorted(replicate(problem, setting, k).items())])
-        gap = jax.vmap(one)(numbers) - observed
-        return sums + jnp.stack([gap < 0, gap == 0, gap, gap**2]).sum(1), None
+    def one(number: Array) -> Array:
+        gap = (
+            _joined([x for _, x in sorted(replicate(problem, setting, number).items())]) - observed
+        )
+        return jnp.stack([gap < 0, gap == 0, gap, gap**2])
 
-    sums = lax.scan(add, jnp.zeros((4, *observed.shape)), jnp.arange(draws).reshape(-1, width))[0]
+    sums = summed(one, draws, observed.size)
     shift = sums[2] / draws
     variance = (sums[3] - draws * shift**2) / (draws - 1)
     return Tally(observed, sums[0], sums[1], observed + shift, variance)
+
+
+def summed(fn: Callable[[Array], Any], draws: int, size: int) -> Array:
+    """The sum of `fn(number)` over so many draws, each of about `size` values."""
+    width = max(k for k in range(1, draws + 1) if draws % k == 0 and (k - 1) * size < _AT_ONCE)
+    numbers, one = jnp.arange(draws).reshape(-1, width), jax.jit(fn)
+    zeros = jnp.zeros(one.eval_shape(numbers[0, 0]).shape)
+    return lax.scan(lambda sums, some: (sums + jax.vmap(one)(some).sum(0), None), zeros, numbers)[0]
 
 
 def undrawable(title: str) -> DataError:

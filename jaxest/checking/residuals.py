@@ -1,7 +1,7 @@
 """Residuals of any model: from its own tails where it has them, and otherwise by simulation."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +12,15 @@ from scipy.special import ndtri_exp
 
 from jaxest._runtime.kernels import Kernel
 from jaxest._types import Seed
-from jaxest.checking.replicates import Setting, numbered_keys, run, tally
+from jaxest.checking.replicates import Setting, numbered_keys, run, summed, tally
 from jaxest.checking.response import Place, place_of, response_of
-from jaxest.core.errors import ModelError, listing
-from jaxest.core.keys import key_data
+from jaxest.core.data.groups import Division
+from jaxest.core.effects.by_row import fitted_effects
+from jaxest.core.effects.draws import draw_effects
+from jaxest.core.effects.fields import with_effects
+from jaxest.core.effects.problem import Mixed
+from jaxest.core.errors import DataError, ModelError, listing
+from jaxest.core.keys import key_data, key_for
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.inference.bootstrap.parametric import extras_of, full_data
@@ -36,11 +41,13 @@ def residuals(fit: Fit, kind: str = "quantile", *, key: Seed = None) -> np.ndarr
         fit: A fit, single or batched.
         kind: "quantile" residuals are standard normal under any model that is right. A count or a
             censored row gets a random one from the range that it allows. "response" is the value
-            less its mean, and "pearson" divides that by its standard deviation.
+            less its mean, and "pearson" divides that by its standard deviation. Those two
+            take random effects at their fitted values, and quantile residuals average over them.
         key: A JAX key or an integer seed, for that randomisation and for any simulation.
 
     Returns:
-        An array by row, after a batch's axis; a response with several elements adds an axis.
+        An array by row, after a batch's axis; for `by=`, by row of the long table, with no such
+        axis. A response with several elements adds a last axis.
         It is NaN for a row that the fit left out, beyond the end of a shorter dataset, for a
         failed fit in a batch, and for a censored row unless `kind` is "quantile".
 
@@ -70,12 +77,27 @@ def residuals(fit: Fit, kind: str = "quantile", *, key: Seed = None) -> np.ndarr
     result[~stacked(fit, has_estimate(fit))] = np.nan
     if not fit.batched and kind == "quantile" and np.isnan(result).all():
         raise ModelError(f"The tails or the draws of {fit.layout.title} are NaN at every row.")
+    if fit.source is not None and fit.source.division is not None:
+        return _in_long_table(result, [len(found[k]) for k in sorted(found)], fit.source.division)
     return unstacked(fit, result)
+
+
+def _in_long_table(values: np.ndarray, lengths: list[int], division: Division) -> np.ndarray:
+    """Values by group and row, at the places that the rows had before they were divided."""
+    sizes = np.diff(division.ends, prepend=0)
+    if not np.array_equal(lengths, sizes):
+        raise DataError(
+            "The model's residuals are not one for each row of the table. Take those of one "
+            "group at a time, as in jx.residuals(fits.group(label))."
+        )
+    whole = np.full((division.length, *values.shape[2:]), np.nan)
+    whole[division.order] = values[np.arange(values.shape[1]) < sizes[:, None]]
+    return whole
 
 
 def of_live_rows(problem: Problem, values: np.ndarray) -> np.ndarray:
     """Values by stored row, without the padding, and with NaN for rows that have no weight."""
-    if not problem.form.rowwise:
+    if not problem.pooled().form.rowwise:
         return values
     return np.where(host_weights(problem) > 0, values.T, np.nan).T[: row_count(problem)]
 
@@ -121,11 +143,17 @@ def evaluator(kind: str, place: Place, draws: int) -> Kernel:
     """A kernel for `run`: the tails that `randomised` takes, or else `Moments`."""
 
     def evaluate(problem: Problem, setting: Setting) -> Any:
+        if isinstance(problem, Mixed) and kind != "quantile":
+            setting = setting._replace(effects=fitted_effects(problem))
+        problem = problem.pooled()
         model = problem.model(problem.layout.unravel(problem.values))
         if problem.form.rowwise:
-            exact = _tails if kind == "quantile" else functools.partial(_moments, kind)
-            rows = jax.tree.map(jnp.asarray, full_data(problem, setting.extras))
-            found = lax.map(lambda row: exact(model, row, place), rows, batch_size=_BLOCK)
+            if kind != "quantile":
+                found = _by_row(problem, setting, functools.partial(_moments, kind, place))
+            elif problem.form.effects:
+                found = _marginal_tails(problem, setting, place, draws)
+            else:
+                found = _by_row(problem, setting, functools.partial(_tails, place))
             if found is not None:
                 return found
         if not (model.defines("sample") or model.defines("sample_data")):
@@ -135,7 +163,38 @@ def evaluator(kind: str, place: Place, draws: int) -> Kernel:
     return evaluate
 
 
-def _tails(model: Any, row: Any, place: Place) -> Array | None:
+def _by_row(problem: Problem, setting: Setting, fn: Callable[[Any, Any], Any]) -> Any:
+    """`fn(model, row)` at each row, where the model has the setting's effects."""
+    model = problem.model(problem.layout.unravel(problem.values))
+    rows = jax.tree.map(jnp.asarray, full_data(problem, setting.extras))
+    one = lambda x: fn(with_effects(model, x[1]) if x[1] else model, x[0])
+    return lax.map(one, (rows, setting.effects), batch_size=_BLOCK)
+
+
+def _marginal_tails(problem: Problem, setting: Setting, place: Place, draws: int) -> Array | None:
+    """The tails on average over new effects. Unlike drawn responses, they allow for censoring."""
+    model = problem.model(problem.layout.unravel(problem.values))
+
+    def below(number: Any) -> Array | None:
+        effects = draw_effects(model, key_for(setting.key, number), problem.data(), problem.rows)
+        logs = _by_row(problem, setting._replace(effects=effects), functools.partial(_tails, place))
+        return None if logs is None else jnp.exp(logs[..., 0])
+
+    if (shape := jax.eval_shape(below, 0)) is None:
+        return None
+    return _ranked(summed(below, draws, shape.size), draws)
+
+
+def _ranked(counts: Array, draws: int) -> Array:
+    """The tails, from the number of draws below each end of a response on the last axis.
+
+    The observation is one more draw, so its rank among them all is exactly uniform.
+    """
+    ends = counts + np.arange(2)
+    return jnp.log(jnp.stack([ends, draws + 1 - ends], -1) / (draws + 1))
+
+
+def _tails(place: Place, model: Any, row: Any) -> Array | None:
     response = response_of(model, row, place)
     if response is None or not response.has_tails:
         return None
@@ -143,7 +202,7 @@ def _tails(model: Any, row: Any, place: Place) -> Array | None:
     return jnp.where(jnp.isnan(response.value), jnp.nan, found)
 
 
-def _moments(kind: str, model: Any, row: Any, place: Place) -> Moments | None:
+def _moments(kind: str, place: Place, model: Any, row: Any) -> Moments | None:
     response, has_mean = response_of(model, row, place), model.defines("expected_value")
     if response is None or not (response.has_tails or (has_mean and kind == "response")):
         return None
@@ -157,13 +216,11 @@ def _simulated(problem: Problem, setting: Setting, kind: str, draws: int) -> Arr
     if kind != "quantile":
         model, mean = problem.model(problem.layout.unravel(problem.values)), found.mean
         if problem.form.rowwise and model.defines("expected_value"):
-            known = jax.vmap(model.expected_value)(full_data(problem, setting.extras))
+            known = _by_row(problem, setting, lambda own, row: own.expected_value(row))
             mean = known.reshape(mean.shape) if known.size == mean.size else mean
         return Moments(found.observed, mean, found.variance)
-    # The observation is one more draw, so its rank among them all is exactly uniform.
-    ends = jnp.stack([found.below, found.below + found.equal + 1], -1)
-    ends = jnp.where(jnp.isnan(found.mean)[..., None], jnp.nan, ends)
-    return jnp.log(jnp.stack([ends, draws + 1 - ends], -1) / (draws + 1))
+    counts = jnp.stack([found.below, found.below + found.equal], -1)
+    return _ranked(jnp.where(jnp.isnan(found.mean)[..., None], jnp.nan, counts), draws)
 
 
 def _lacking(problem: Problem, kind: str) -> ModelError:

@@ -51,6 +51,7 @@ class Place(NamedTuple):
 
 def place_of(problem: Problem, extras: Extras) -> Place:
     """The only column; else the one that the model declares, or draws; else one named 'y'."""
+    problem = problem.pooled()
     used, model = problem.form.used, problem.model(problem.layout.unravel(problem.values))
     if len(used) == 1:
         return Place(used[0], True)

@@ -62,8 +62,13 @@ def simulate(model: Any, key: Seed = None, n: int | None = None, design: Data = 
     return _with_design(drawn, design)
 
 
-def draw(model: Any, key: Array, n: int | None = None, design: Any = None) -> Any:
-    """The traceable core of `simulate`. `key` is a JAX key, and `design` a pytree of arrays."""
+def draw(
+    model: Any, key: Array, n: int | None = None, design: Any = None, effects: Any = None
+) -> Any:
+    """The traceable core of `simulate`. `key` is a JAX key, and `design` a pytree of arrays.
+
+    Random effects are drawn too, unless `effects` has their values at each row.
+    """
     if n is None and design is None:
         raise DataError("Give n, the number of rows to draw, or a design with their covariates.")
     if model.defines("sample_data"):
@@ -90,7 +95,7 @@ def draw(model: Any, key: Array, n: int | None = None, design: Any = None) -> An
     values: dict[str, Array] = {}
     if has_effects:
         key, other = jax.random.split(key)
-        values = draw_effects(model, other, design, rows)
+        values = effects or draw_effects(model, other, design, rows)
     reads_row = design is not None and len(inspect.signature(model.sample).parameters) > 1
 
     def one(key: Array, row: Any, values: dict[str, Array]) -> Any:

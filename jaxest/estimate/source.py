@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import Any
 
-from jaxest.core.data.groups import Split
+from jaxest.core.data.groups import Division, Split
 from jaxest.core.data.intake import Intake
 from jaxest.core.data.snapshot import snapshot
 
@@ -15,6 +15,7 @@ class Source:
 
     data: Any
     member: int | None = None  # for a fit picked from a batch, whose data these are
+    division: Division | None = None  # for a batch that was made from a long table
 
     def of(self, index: int, labelled: bool) -> Source:
         """That of one member of a batch. One with a label has a table of its own."""
@@ -27,6 +28,7 @@ class GroupedSource:
 
     split: Split
     member: None = None
+    division: Division | None = None
 
     @functools.cached_property
     def data(self) -> list[Any]:
@@ -39,4 +41,4 @@ class GroupedSource:
 def source_of(intake: Intake) -> Source | GroupedSource:
     """A private copy of the caller's data."""
     data = snapshot(intake.data, intake.copies)
-    return GroupedSource(data) if isinstance(data, Split) else Source(data)
+    return (GroupedSource if isinstance(data, Split) else Source)(data, None, intake.division)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxest.core.data.columns import as_column, column_keys
@@ -72,7 +73,7 @@ def columns_read(fit: Fit, table: Mapping[Any, Any]) -> list[Any]:
     form = fit.problems.groups[0].form
     keys = [key for k, key in enumerate(column_keys(form.structure)) if k in form.used]
     terms = [key for key in keys if key.startswith("~")]
-    terms += [label for labels in fit.layout.labels.values() for label in labels] if terms else []
+    terms += jax.tree.leaves(list(fit.layout.labels.values())) if terms else []
     read = lambda name: name in keys or any(mentions(term, name) for term in terms)
     place = lambda name: next(
         (m.start() for t in terms if (m := re.search(re.escape(str(name)), t))), 0

@@ -97,13 +97,18 @@ class Canvas:
         )  # fmt: skip
 
 
-def canvas(ax: Any, panels: int = 1, columns: int = 3, size: Any = None) -> Canvas:
-    """So many panels, at most `columns` to a row: in `ax`, or else in a new figure."""
+def canvas(
+    ax: Any, panels: int = 1, columns: int = 3, size: Any = None, height: float = 0
+) -> Canvas:
+    """So many panels, at most `columns` to a row: in `ax`, or else in a new figure.
+
+    That has a `size` in inches, or else panels of at least this `height`.
+    """
     rows = -(-panels // columns)
     columns = -(-panels // rows)
     if ax is not None:
         return Canvas(_within(list(np.ravel(ax)), panels, (rows, columns)), False)
-    size = size or (_PANEL[0] * columns, _PANEL[1] * rows)
+    size = size or (_PANEL[0] * columns, max(_PANEL[1], height) * rows)
     figure = require("matplotlib.pyplot", "plots").figure(figsize=size, layout="constrained")
     grid = figure.add_gridspec(rows, columns)
     axes = [figure.add_subplot(grid[k]) for k in range(panels)]

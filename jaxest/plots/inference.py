@@ -223,6 +223,8 @@ def _(result: Loo, ax: Any) -> Canvas:
     panel.plot(rows, heights, "o", markersize=3, rasterized=len(rows) > 5000)
     if not of_fit:
         panel.axhline(MOST_K, color="0.5", linestyle=":")
-    panel.set(xlabel="row", ylabel="log density lost by leaving out" if of_fit else "Pareto shape")
+    panel.set(
+        xlabel=result._unit, ylabel="log density lost by leaving out" if of_fit else "Pareto shape"
+    )
     panel.locator_params("x", integer=True)
     return found

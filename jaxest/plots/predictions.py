@@ -7,12 +7,14 @@ import numpy as np
 
 from jaxest.checking.response import place_of
 from jaxest.core.data.columns import column_keys
+from jaxest.core.effects.labels import columns_of
 from jaxest.estimate.fit import Fit
 from jaxest.inference.bootstrap.parametric import extras_of
 from jaxest.inference.prediction import Prediction
 from jaxest.plots import covariates as cv
 from jaxest.plots.figure import Canvas, canvas, picture, require_single
 
+_MOST_LINES = 100  # for the groups of a random effect, which need no legend
 _DODGE = 0.5  # the width over which the groups at one category spread
 
 
@@ -26,14 +28,20 @@ def response_columns(fit: Fit, table: Mapping[Any, Any]) -> set[Any]:
 
 
 def draw_curve(
-    panel: Any, x: np.ndarray, value: np.ndarray, ends: np.ndarray, colour: str, joined: bool
+    panel: Any,
+    x: np.ndarray,
+    value: np.ndarray,
+    ends: np.ndarray,
+    colour: str,
+    joined: bool,
+    opacity: float = 0.2,
 ) -> Any:
     """A line in its band, or else points on their intervals. Returns the line."""
     if not joined:
         panel.vlines(x, *ends.T, color=colour)
         return panel.plot(x, value, "o", color=colour, markersize=4)[0]
     order = np.argsort(x)
-    panel.fill_between(x[order], *ends[order].T, color=colour, alpha=0.2, linewidth=0)
+    panel.fill_between(x[order], *ends[order].T, color=colour, alpha=opacity, linewidth=0)
     return panel.plot(x[order], value[order], color=colour)[0]
 
 
@@ -59,7 +67,13 @@ def _prediction(
         inputs = set(cv.columns_read(fit, table)) - {place.name} - _outcomes(fit, table)
         others = cv.variables(table, [name for name in table if name in inputs])
         others = [v for v in others if not (cv.follows(v, place) or _same(v, place))]
-    lines = cv.groups(cv.grouping(others) if by is None else cv.chosen_groups(by, table, count))
+    labels, most = columns_of(fit.model)[0], cv.MOST_GROUPS
+    if prediction._known is None:  # the labels of random effects make no difference
+        others = [v for v in others if v.name not in labels]
+    elif labels:
+        others, most = sorted(others, key=lambda v: v.name not in labels), _MOST_LINES
+    split = cv.grouping(others, most) if by is None else cv.chosen_groups(by, table, count)
+    lines = cv.groups(split)
     found, entries = canvas(ax), {}
     (panel,) = found.axes
     for number, (label, rows) in enumerate(lines.items()):
@@ -70,7 +84,14 @@ def _prediction(
             series, total = number * value.shape[1] + k, len(lines) * value.shape[1]
             where = own.values if place.levels is None else own.values + dodge(series, total)
             name = ", ".join(filter(None, [label, f"element {k}" * (value.shape[1] > 1)]))
-            parts = where, value[rows, k], limits[rows, k], f"C{series}", joined
+            parts = (
+                where,
+                value[rows, k],
+                limits[rows, k],
+                f"C{series}",
+                joined,
+                min(0.2, 1 / len(lines)),
+            )
             entries[name] = draw_curve(panel, *parts)
     cv.mark_axis(panel, place)
     panel.set_ylabel(f"prediction and {100 * level:g}% interval")

@@ -59,7 +59,7 @@ def _among_replicates(
     """A panel for each element of the response: its histogram, and a band for each bar."""
     check_level(level)
     rows = observation_rows(problem, sampling)
-    extras, problem = extras_of(problem, source, design, rows), expanded(problem, rows)
+    extras, problem = extras_of(problem, source, design, rows), expanded(problem, rows).pooled()
     keys = numbered_keys(np.random.default_rng(key_data(key)), len(values))
     size = sum(np.size(x) for x in problem.columns)
     pieces = np.array_split(np.arange(len(keys)), -(-len(keys) // max(_MOST_VALUES // size, 2)))

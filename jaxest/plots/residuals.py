@@ -12,6 +12,7 @@ from jaxest._types import Data, Seed
 from jaxest.checking.goodness import ResidualSample, residual_sample
 from jaxest.checking.replicates import Setting, numbered_keys, replicate, run
 from jaxest.checking.residuals import normal_scores
+from jaxest.core.effects.coordinates import centred
 from jaxest.core.errors import DataError, ModelError, check_count, check_level
 from jaxest.core.keys import key_data
 from jaxest.core.problem import Problem
@@ -41,7 +42,8 @@ def _enveloped(
     random = np.random.default_rng(key_data(key))
     sample = residual_sample(fit, random, design, _DRAWS)
     summary, label = summarise(sample), f"{100 * level:g}% envelope"
-    if design is not None or _can_draw(fit):
+    # Rows that share an effect are dependent, so only replicates can give their envelope.
+    if design is not None or fit.problems.groups[0].form.effects or _can_draw(fit):
         null = sample.replicated(replicates, lambda logs: summary(normal_scores(logs)))
     else:  # it has tails, so under known parameters its residuals are independent normals
         size = 1, len(sample.weights)
@@ -98,26 +100,34 @@ def _qq(
 
 
 def _means(problem: Problem, setting: Setting) -> Any:
-    model = problem.model(problem.layout.unravel(problem.values))
+    model = centred(problem.model(problem.layout.unravel(problem.values)), problem.form.effects)
     return jax.vmap(model.expected_value)(full_data(problem, setting.extras))
 
 
 def fitted_means(fit: Fit) -> np.ndarray:
-    """The model's mean at each row of its own data."""
-    problem, keys = fit.problems.groups[0], numbered_keys(np.random.default_rng(0), 1)
+    """The model's mean at each row of its own data, with any random effects at typical values.
+
+    Fitted effects would follow the residuals, and so show a trend where the model is right.
+    """
+    problem, keys = fit.problems.groups[0].pooled(), numbered_keys(np.random.default_rng(0), 1)
     given = fit.solution.values[None], keys, extras_of(problem, fit.source)
     return run(Batch.of(problem), np.zeros(1, int), _means, *given)[0, : row_count(problem)]
 
 
+def name_of_means(fit: Fit) -> str:
+    """The label of an axis of `fitted_means`."""
+    return "fitted mean" + " of a typical group" * bool(fit.problems.groups[0].form.effects)
+
+
 def _abscissa(fit: Fit, x: Any) -> cv.Variable:
     """The column asked for; else the fitted mean if that varies; else the number of the row."""
-    problem = fit.problems.groups[0]
+    problem = fit.problems.groups[0].pooled()
     if x is not None:
         return cv.chosen("x", x, cv.own_table(fit), row_count(problem))
     if problem.form.rowwise and len(problem.columns) > 1 and fit.model.defines("expected_value"):
         means = fitted_means(fit)
         if means.ndim == 1 and np.isfinite(means).all() and np.ptp(means) > 0:
-            return cv.Variable("fitted mean", means)
+            return cv.Variable(name_of_means(fit), means)
     return cv.Variable("row", np.arange(row_count(problem), dtype=float))
 
 

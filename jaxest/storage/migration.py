@@ -41,7 +41,7 @@ PLACES = {
     "models.regression.varying": "Correlated Varying",
     "core.form": "Column Form",
     "core.data.frames": "Unreadable",
-    "core.data.groups": "Split",
+    "core.data.groups": "Division Split",
     "core.labels": "Labels",
     "core.restrictions": "Tie",
     "core.layout": "Field Layout Structure",

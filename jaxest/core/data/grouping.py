@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxest._runtime.batch import Batch
 from jaxest._runtime.tracing import tracing
-from jaxest.core.data.groups import Split, named_tables, split
+from jaxest.core.data.groups import Division, Split, named_tables, split
 from jaxest.core.data.intake import Intake, mapped_parts, places_of, ranks_of, take_in
 from jaxest.core.data.padding import Table, bucket, cleaned, grouped
 from jaxest.core.data.preparation import has_own_preparation
@@ -27,13 +27,15 @@ def take_in_groups(
 ) -> Intake:
     """As `take_in`, for the verbs that take `by` or a dict of tables."""
     mapped = mapped_parts(batched, weights)
+    division = None
     if by is not None:
         if mapped - {"model"}:
             raise DataError("by= makes a batch of one long table, so leave out batched=.")
         groups, labels = split(data, by, weights, options.get("missing") == "drop")
+        division = Division(groups.order, groups.ends, len(columns_in(groups.table)[0]))
         intake = None if mapped else _at_once(model, groups, weights, options)
         if intake is not None:
-            return _labelled(intake, labels)
+            return _labelled(intake, labels, division)
         data = groups.parts()
         if not (weights is None or isinstance(weights, str)):
             weights = groups._replace(table=weights).parts()
@@ -43,11 +45,13 @@ def take_in_groups(
     else:
         return take_in(model, data, weights=weights, batched=batched, **options)
     intake = take_in(model, data, weights=weights, batched=[*mapped, "data"], **options)
-    return _labelled(intake, labels)
+    return _labelled(intake, labels, division)
 
 
-def _labelled(intake: Intake, labels: Labels) -> Intake:
-    return intake._replace(batch=dataclasses.replace(intake.batch, labels=labels))
+def _labelled(intake: Intake, labels: Labels, division: Division | None) -> Intake:
+    return intake._replace(
+        batch=dataclasses.replace(intake.batch, labels=labels), division=division
+    )
 
 
 def _in_order(weights: Mapping[Any, Any], labels: Labels) -> list[Any]:

@@ -40,6 +40,14 @@ class Split(NamedTuple):
         return [rows_of(self.table, rows) for rows in self.rows()]
 
 
+class Division(NamedTuple):
+    """The `order` and `ends` of a `Split`, in a table of so many rows as the caller gave it."""
+
+    order: np.ndarray
+    ends: np.ndarray
+    length: int
+
+
 def split(data: Any, by: Any, weights: Any, drop: bool) -> tuple[Split, Labels]:
     """The data without the columns `by`, in groups. `drop` leaves out rows that have no label."""
     data = collected(data)

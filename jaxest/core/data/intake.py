@@ -11,6 +11,7 @@ from jaxest._runtime.batch import Batch, Places
 from jaxest._runtime.code import check_code
 from jaxest._runtime.tracing import is_array, namespace
 from jaxest.core.data.columns import Unreadable, as_column, read
+from jaxest.core.data.groups import Division
 from jaxest.core.data.padding import Table, cleaned, grouped, padded, stacked
 from jaxest.core.data.preparation import model_count, prepared
 from jaxest.core.data.reading import Reader
@@ -32,13 +33,15 @@ _MAPPABLE = ("data", "model", "weights")
 class Intake(NamedTuple):
     """The problems, how many there are (None for a single one), and the caller's data.
 
-    `copies` pairs each column of the data with the copy that its problem holds.
+    `copies` pairs each column of the data with the copy that its problem holds. `division` says
+    where the rows were in a long table that `by=` divided.
     """
 
     batch: Batch[Problem]
     size: int | None
     data: Any
     copies: Sequence[tuple[Any, Any]]
+    division: Division | None = None
 
     @property
     def members(self) -> np.ndarray:

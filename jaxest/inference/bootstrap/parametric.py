@@ -142,13 +142,15 @@ def _redraw(problem: Problem, number: Array, recipe: _Recipe) -> Problem:
     return problem if plain else with_weights(problem, problem.row_weights())
 
 
-def drawn_columns(problem: Problem, truth: Problem, extras: Extras, key: Array) -> dict[int, Array]:
+def drawn_columns(
+    problem: Problem, truth: Problem, extras: Extras, key: Array, effects: Any = None
+) -> dict[int, Array]:
     """Those of the problem's columns that `truth` draws at its values, by their positions."""
     design = full_data(truth, extras)
     if extras.design:
         design = design | extras.design if isinstance(design, dict) else extras.design
     model = truth.model(truth.layout.unravel(truth.values))
-    drawn, old = draw(model, key, None, design), problem.data()
+    drawn, old = draw(model, key, None, design, effects), problem.data()
     new = drawn
     if isinstance(old, dict) and isinstance(drawn, Mapping):
         new = old | {k: x for k, x in drawn.items() if k in old and x is not design.get(k)}

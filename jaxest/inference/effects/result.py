@@ -69,6 +69,7 @@ def _of_one(fit: Fit) -> Effects:
         found = call(_values, problem.pooled(), fit.solution.values, mode)
     usable = fit.solution.marks == Mark.REGULAR
     result = Effects({}, {}, {}, {}, {}, {}, fit.layout.title)
+    result.steps.update({x.name: x.over or "step" for x in blocks if x.serial})
     start = 0
     for block, own in zip(blocks, levels, strict=True):
         part = slice(start, start := start + len(own.rows))
@@ -132,6 +133,7 @@ class Effects(Result):
         se: Its error as a prediction of the effect, which allows for the estimated parameters.
         conditional_sd: That error if the parameters were known, as lme4 gives it.
         terms: A name for each element of one value.
+        steps: For each process, the name of what its steps count.
     """
 
     labels: dict[str, np.ndarray] = dataclasses.field()  # type: ignore[assignment]
@@ -142,6 +144,7 @@ class Effects(Result):
     bounds: dict[str, tuple[np.ndarray, np.ndarray]]
     title: str
     datasets: Labels | None = None
+    steps: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def _dataset_labels(self) -> Labels | None:
