@@ -22,6 +22,7 @@ from jaxest.core.problem import Problem
 from jaxest.inference.bootstrap.parametric import Extras, drawn_columns
 
 _AT_ONCE = 1 << 12  # values drawn together, which hides the cost of a loop over few rows
+_WITH_EFFECTS = 1 << 18  # likewise, since datasets drawn together share the sorting of labels
 
 
 class Setting(NamedTuple):
@@ -97,15 +98,16 @@ def tally(problem: Problem, setting: Setting, draws: int) -> Tally:
         )
         return jnp.stack([gap < 0, gap == 0, gap, gap**2])
 
-    sums = summed(one, draws, observed.size)
+    sums = summed(problem, one, draws, observed.size)
     shift = sums[2] / draws
     variance = (sums[3] - draws * shift**2) / (draws - 1)
     return Tally(observed, sums[0], sums[1], observed + shift, variance)
 
 
-def summed(fn: Callable[[Array], Any], draws: int, size: int) -> Array:
+def summed(problem: Problem, fn: Callable[[Array], Any], draws: int, size: int) -> Array:
     """The sum of `fn(number)` over so many draws, each of about `size` values."""
-    width = max(k for k in range(1, draws + 1) if draws % k == 0 and (k - 1) * size < _AT_ONCE)
+    most = _WITH_EFFECTS if problem.form.effects else _AT_ONCE
+    width = max(k for k in range(1, draws + 1) if draws % k == 0 and (k - 1) * size < most)
     numbers, one = jnp.arange(draws).reshape(-1, width), jax.jit(fn)
     zeros = jnp.zeros(one.eval_shape(numbers[0, 0]).shape)
     return lax.scan(lambda sums, some: (sums + jax.vmap(one)(some).sum(0), None), zeros, numbers)[0]

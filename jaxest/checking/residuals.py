@@ -164,25 +164,34 @@ def evaluator(kind: str, place: Place, draws: int) -> Kernel:
 
 
 def _by_row(problem: Problem, setting: Setting, fn: Callable[[Any, Any], Any]) -> Any:
-    """`fn(model, row)` at each row, where the model has the setting's effects."""
+    """`fn(model, row)` at each row, where the model has the setting's effects; or None."""
     model = problem.model(problem.layout.unravel(problem.values))
     rows = jax.tree.map(jnp.asarray, full_data(problem, setting.extras))
     one = lambda x: fn(with_effects(model, x[1]) if x[1] else model, x[0])
+    if jax.eval_shape(jax.vmap(one), (rows, setting.effects)) is None:
+        return None
     return lax.map(one, (rows, setting.effects), batch_size=_BLOCK)
 
 
 def _marginal_tails(problem: Problem, setting: Setting, place: Place, draws: int) -> Array | None:
-    """The tails on average over new effects. Unlike drawn responses, they allow for censoring."""
+    """The tails on average over new effects. Unlike drawn responses, they allow for censoring.
+
+    None where drawn responses will do, as they take a fraction of the time.
+    """
     model = problem.model(problem.layout.unravel(problem.values))
+
+    def tails(own: Any, row: Any) -> Array | None:
+        censored = getattr(response_of(own, row, place), "censoring", None) is not None
+        return _tails(place, own, row) if censored or not own.defines("sample") else None
 
     def below(number: Any) -> Array | None:
         effects = draw_effects(model, key_for(setting.key, number), problem.data(), problem.rows)
-        logs = _by_row(problem, setting._replace(effects=effects), functools.partial(_tails, place))
+        logs = _by_row(problem, setting._replace(effects=effects), tails)
         return None if logs is None else jnp.exp(logs[..., 0])
 
     if (shape := jax.eval_shape(below, 0)) is None:
         return None
-    return _ranked(summed(below, draws, shape.size), draws)
+    return _ranked(summed(problem, below, draws, shape.size), draws)
 
 
 def _ranked(counts: Array, draws: int) -> Array:

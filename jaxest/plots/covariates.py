@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxest.core.data.columns import as_column, column_keys
 from jaxest.core.data.frames import Unreadable, as_table, categories_of, values_of
+from jaxest.core.effects.labels import columns_of
 from jaxest.core.errors import DataError, listing
 from jaxest.estimate.fit import Fit
 from jaxest.models.mixture.model import Mixture
@@ -33,6 +34,13 @@ class Variable(NamedTuple):
 
     def at(self, rows: Any) -> Variable:
         return self._replace(values=self.values[rows])
+
+    def as_category(self) -> Variable:
+        """With each distinct number as a level."""
+        if self.levels is not None or self.values.dtype.kind == "M":
+            return self
+        codes = np.where(np.isnan(self.values), np.nan, self.distinct.searchsorted(self.values))
+        return Variable(self.name, codes, [f"{x:.15g}" for x in self.distinct])
 
     def label(self, value: Any) -> str:
         return f"{value:g}" if self.levels is None else str(self.levels[int(value)])
@@ -68,12 +76,25 @@ def response_name(fit: Fit) -> str:
     return str(getattr(fit.source and fit.source.data, "name", None) or "response")
 
 
+def _formula_terms(fit: Fit) -> list[str]:
+    form = fit.problems.groups[0].form
+    keys = column_keys(form.structure)
+    terms = [keys[k] for k in form.used if keys[k].startswith("~")]
+    return terms + jax.tree.leaves(list(fit.layout.labels.values())) if terms else []
+
+
+def mere_labels(fit: Fit) -> list[str]:
+    """The columns that name the groups of random effects, and that are not covariates too."""
+    terms, read = _formula_terms(fit), fit.problems.groups[0].form.labels_read
+    names = columns_of(fit.model)[0]
+    return [x for x in names if x not in read and not any(mentions(term, x) for term in terms)]
+
+
 def columns_read(fit: Fit, table: Mapping[Any, Any]) -> list[Any]:
     """The table's columns that the likelihood reads, directly or through a formula."""
     form = fit.problems.groups[0].form
     keys = [key for k, key in enumerate(column_keys(form.structure)) if k in form.used]
-    terms = [key for key in keys if key.startswith("~")]
-    terms += jax.tree.leaves(list(fit.layout.labels.values())) if terms else []
+    terms = _formula_terms(fit)
     read = lambda name: name in keys or any(mentions(term, name) for term in terms)
     place = lambda name: next(
         (m.start() for t in terms if (m := re.search(re.escape(str(name)), t))), 0

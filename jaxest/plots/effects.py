@@ -36,8 +36,8 @@ def _effects(effects: Effects, ax: Any, *, level: float = 0.95) -> Canvas:
         lower, upper = (np.ravel(x)[k] for x in effects.bounds[name])
         measure = f"effect and {100 * level:g}% interval"
         if name in effects.steps:
-            entries |= _chains(panel, labels, value, ends)
-            panel.set(xlabel=plain(effects.steps[name]), ylabel=measure)
+            entries |= _chains(panel, effects.steps[name], labels, value, ends)
+            panel.set_ylabel(measure)
         else:
             _caterpillar(panel, labels, value, ends)
             panel.set_xlabel(measure)
@@ -80,14 +80,18 @@ def _caterpillar(panel: Any, labels: np.ndarray, value: np.ndarray, ends: np.nda
         panel.set_ylabel(f"rank among {count:,} levels")
 
 
-def _chains(panel: Any, labels: np.ndarray, value: np.ndarray, ends: np.ndarray) -> dict[str, Any]:
+def _chains(
+    panel: Any, over: str, labels: np.ndarray, value: np.ndarray, ends: np.ndarray
+) -> dict[str, Any]:
     """The label of a state is its step, after those of its chain if there are several."""
     chains: dict[tuple, list[int]] = {(): list(range(len(labels)))}
     steps = labels
     if isinstance(labels[0], tuple):
         chains, steps = {}, np.array([label[-1] for label in labels])
+        steps = steps.astype("datetime64[us]") if hasattr(steps[0], "isoformat") else steps
         for k, label in enumerate(labels):
             chains.setdefault(label[:-1], []).append(k)
+    cv.mark_axis(panel, cv.Variable(over, steps))
     opacity = min(0.2, 1 / len(chains))
     return {
         _text(chain): draw_curve(

@@ -51,14 +51,21 @@ class Observed:
         self, fit: Fit, problem: Problem, observed: _Rows, extras: Extras, place: Place
     ) -> None:
         self.fit, self.extras, self.place = fit, extras, place
-        self.problem, (self.labels, self.steps) = problem, columns_of(fit.model)
+        self.problem, self.labels, self.steps = (
+            problem,
+            cv.mere_labels(fit),
+            columns_of(fit.model)[1],
+        )
         self.live = np.flatnonzero((host_weights(problem) > 0) & ~np.isnan(observed.value))
         self.rows, self.weights = take(observed, self.live), host_weights(problem)[self.live]
         self.table, self.count = cv.own_table(fit), row_count(problem)
         self.read = cv.columns_read(fit, self.table)
         outcome = response_columns(fit, self.table) if len(problem.columns) > 1 else self.read
         names = [name for name in self.read if name not in outcome]
-        self.covariates = [x.at(self.live) for x in cv.variables(self.table, names)]
+        self.covariates = [
+            (x.as_category() if x.name in self.labels else x).at(self.live)
+            for x in cv.variables(self.table, names)
+        ]
         self.explanatory = [x for x in self.covariates if x.name not in self.labels]
 
     @property

@@ -22,7 +22,7 @@ def response_columns(fit: Fit, table: Mapping[Any, Any]) -> set[Any]:
     """The columns that hold the response, with its flags and limits."""
     problem = fit.problems.groups[0].replace(values=fit.solution.values)
     if found := cv.roles(fit.model, table):
-        return found
+        return found.difference(*columns_of(fit.model))
     leaf = place_of(problem, extras_of(problem, fit.source)).leaf
     return set() if leaf is None else {column_keys(problem.form.structure)[leaf]}
 
@@ -67,7 +67,8 @@ def _prediction(
         inputs = set(cv.columns_read(fit, table)) - {place.name} - _outcomes(fit, table)
         others = cv.variables(table, [name for name in table if name in inputs])
         others = [v for v in others if not (cv.follows(v, place) or _same(v, place))]
-    labels, most = columns_of(fit.model)[0], cv.MOST_GROUPS
+    labels, most = cv.mere_labels(fit), cv.MOST_GROUPS
+    place = place.as_category() if place.name in labels else place
     if prediction._known is None:  # the labels of random effects make no difference
         others = [v for v in others if v.name not in labels]
     elif labels:

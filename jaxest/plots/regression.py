@@ -9,6 +9,7 @@ from jax import Array
 from jaxest.checking.response import Place, response_of
 from jaxest.core.data.columns import column_keys
 from jaxest.core.data.frames import values_of
+from jaxest.core.effects.labels import columns_of
 from jaxest.core.errors import DataError, listing
 from jaxest.inference.prediction import predict
 from jaxest.models.mixture.model import Mixture
@@ -26,7 +27,8 @@ def draw_regression(data: Observed, ax: Any, x: Any, by: Any, level: float) -> C
 
     A random effect has its fitted value if the picture tells its groups apart. Else it is averaged.
     """
-    named = [v for v in data.covariates if v.name in data.table and v.values.dtype.kind != "M"]
+    named = [v for v in data.covariates if v.name in data.table]
+    named = [v for v in named if v.values.dtype.kind != "M" or v.name in data.steps]
     if x is None and not named:
         return _against_means(data, ax)
     if x is None:
@@ -119,16 +121,14 @@ def _along(
     coded = any(f"({x.name}" in name and "[T." in name for name in data.fit.layout.names)
     dense = (
         numeric
-        and not (coded or moving or x.name in (*data.labels, *data.steps))
+        and not (coded or moving or any(x.name in own for own in columns_of(data.fit.model)))
         and _is_real(data, x.name)
     )
     grid = np.linspace(own[0], own[-1], _LINE_POINTS) if dense else own
-    grid = (
-        grid[np.unique(np.linspace(0, len(grid) - 1, _LINE_POINTS).astype(int))]
-        if numeric
-        else grid
-    )
-    nearest = data.live[np.abs(x.values - grid[:, None]).argmin(1)] if not dense else None
+    if numeric and x.name not in data.steps:  # a process is not smooth, so it needs every step
+        grid = grid[np.unique(np.linspace(0, len(grid) - 1, _LINE_POINTS).astype(int))]
+    values, first = np.unique(x.values, return_index=True)
+    nearest = None if dense else data.live[first[values.searchsorted(grid)]]
     table = {}
     for name in data.read:
         cells = values_of(data.table[name])
