@@ -10,6 +10,9 @@ from jaxest._types import Data, Seed
 from jaxest.checking.replicates import numbered_keys, run, undrawable
 from jaxest.checking.residuals import evaluator, randomised
 from jaxest.checking.response import place_of
+from jaxest.core.data.columns import as_arrays
+from jaxest.core.data.groups import Split
+from jaxest.core.data.selection import columns_in
 from jaxest.core.errors import DataError, check_count
 from jaxest.core.keys import key_data
 from jaxest.estimate.fit import Fit
@@ -39,7 +42,8 @@ def goodness_of_fit(
         fit: A fit, single or batched.
         key: A JAX key or an integer seed.
         replicates: The number of those datasets.
-        design: Columns that drawing needs and the data lack, such as censoring limits.
+        design: Columns that drawing needs and the data lack, such as censoring limits. For
+            `by=`, they have the rows of the long table.
 
     Returns:
         The statistic and its p-value; in a batch, for each dataset.
@@ -56,7 +60,7 @@ def goodness_of_fit(
     for number, single in enumerate(singles):
         if has_estimate(single):
             random = np.random.default_rng([*key_data(key).tolist(), number])
-            sample = residual_sample(single, random, design, _DRAWS)
+            sample = residual_sample(single, random, _own_design(fit, number, design), _DRAWS)
             measure = lambda logs, weights=sample.weights: anderson_darling(logs, weights)
             statistic[number] = measure(sample.logs[None])[0]
             found = sample.replicated(replicates, measure)
@@ -73,6 +77,17 @@ def goodness_of_fit(
     source = f"that of {replicates:,} datasets drawn from the fit and fitted again"
     title = f"Anderson-Darling test of {fit.layout.title}"
     return HypothesisTest(title, statistic, np.nan, p_value, source, notes, null, fit.labels)
+
+
+def _own_design(fit: Fit, number: int, design: Data) -> Data:
+    """The design of one dataset: its own rows, if `by=` took it from a long table."""
+    division = fit.source and fit.source.division
+    if design is None or not division:
+        return design
+    design = as_arrays(design)
+    if any(len(x) != division.length for x in columns_in(design)):
+        raise DataError(f"The design must have the long table's {division.length:,} rows.")
+    return Split(design, division.order, division.ends).part(number)
 
 
 def anderson_darling(logs: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from jaxest.models.wrapper import Wrapper
 from jaxest.plots.figure import plain
 
 MOST_GROUPS = 10  # matplotlib's colours repeat after so many
+_MOST_TICKS = 20  # levels that are named on an axis
 _MOST_TURNS = 3  # of a column that is taken for a function of x, such as its square
 
 
@@ -185,9 +186,10 @@ def mark_axis(panel: Any, x: Variable) -> None:
     """Label the horizontal axis, with the levels of a category."""
     panel.set_xlabel(plain(x.name))
     if x.levels is not None:
-        names = [plain(level) for level in x.levels]
+        ticks = range(0, len(x.levels), -(-len(x.levels) // _MOST_TICKS))
+        names = [plain(x.levels[k]) for k in ticks]
         slant = {"rotation": 30, "ha": "right"} if sum(map(len, names)) > 40 else {}
-        panel.set_xticks(range(len(names)), names, **slant)
-        panel.set_xlim(-0.5, len(names) - 0.5)
+        panel.set_xticks(ticks, names, **slant)
+        panel.set_xlim(-0.5, len(x.levels) - 0.5)
     elif x.values.dtype.kind == "M":
         panel.tick_params("x", labelrotation=30)

@@ -6,13 +6,20 @@ import numpy as np
 
 from jaxest.inference.effects.result import Effects
 from jaxest.plots import covariates as cv
-from jaxest.plots.figure import MOST_PANELS, Canvas, canvas, picture, plain, require_single
+from jaxest.plots.figure import (
+    MOST_PANELS,
+    ZERO,
+    Canvas,
+    canvas,
+    label_text,
+    picture,
+    plain,
+    require_single,
+)
 from jaxest.plots.predictions import draw_curve
 from jaxest.plots.residuals import MANY_POINTS
 
 _MOST_NAMED = 40  # levels that each have their label on the axis
-_MOST_LETTERS = 24  # of such a label
-_ZERO = {"color": "0.35", "linewidth": 1, "linestyle": "--"}
 
 
 @picture(Effects, "effects")
@@ -42,18 +49,13 @@ def _effects(effects: Effects, ax: Any, *, level: float = 0.95) -> Canvas:
             _caterpillar(panel, labels, value, ends)
             panel.set_xlabel(measure)
         if lower < 0 < upper:
-            (panel.axhline if name in effects.steps else panel.axvline)(0, **_ZERO)
+            (panel.axhline if name in effects.steps else panel.axvline)(0, **ZERO)
         panel.set_title(plain(f"{name}: {term}" if term else name), fontsize="medium")
     if len(shown) < len(every):
         found.title(f"The first {len(shown)} of {len(every)}")
     if 1 < len(entries) <= cv.MOST_GROUPS:
         found.legend(entries)
     return found
-
-
-def _text(label: Any) -> str:
-    text = ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
-    return text if len(text) <= _MOST_LETTERS else text[: _MOST_LETTERS - 1] + "…"
 
 
 def _caterpillar(panel: Any, labels: np.ndarray, value: np.ndarray, ends: np.ndarray) -> None:
@@ -74,7 +76,7 @@ def _caterpillar(panel: Any, labels: np.ndarray, value: np.ndarray, ends: np.nda
         rasterized=many,
     )
     if few:
-        panel.set_yticks(ranks, [plain(_text(x)) for x in labels[order]], fontsize="small")
+        panel.set_yticks(ranks, [plain(label_text(x)) for x in labels[order]], fontsize="small")
         panel.set_ylim(0.4, count + 0.6)
     else:
         panel.set_ylabel(f"rank among {count:,} levels")
@@ -94,7 +96,7 @@ def _chains(
     cv.mark_axis(panel, cv.Variable(over, steps))
     opacity = min(0.2, 1 / len(chains))
     return {
-        _text(chain): draw_curve(
+        label_text(chain): draw_curve(
             panel, steps[own], value[own], ends[own], f"C{k}", len(own) > 1, opacity
         )
         for k, (chain, own) in enumerate(chains.items())

@@ -13,6 +13,8 @@ from jaxest.core.tables import require
 _PANEL = (4.6, 3.4)  # inches
 _LETTERS, _MARK = 14, 6  # to an inch of a legend; and as many as a mark is wide
 MOST_PANELS = 12
+_MOST_LETTERS = 24  # of the label of a group
+ZERO = {"color": "0.4", "linewidth": 1, "linestyle": "--"}  # the style of a line at zero
 
 # For each class of result, its pictures by kind. The default is under None too.
 _PICTURES: dict[type, dict[str | None, Callable[..., Canvas]]] = {}
@@ -139,6 +141,12 @@ def elements(layout: Layout, names: str | Sequence[str]) -> np.ndarray:
     """The flat positions of these parameters, or of elements of them."""
     names = [names] if isinstance(names, str) else names
     return np.concatenate([layout.locate(name).ravel() for name in names])
+
+
+def label_text(label: Any) -> str:
+    """The label of a group, which may be a tuple, short enough for an axis."""
+    text = ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
+    return text if len(text) <= _MOST_LETTERS else text[: _MOST_LETTERS - 1] + "…"
 
 
 def plain(text: object) -> str:

@@ -1,5 +1,6 @@
 """Pictures of fits and of what is inferred from them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from jaxest.checking.comparison import LooComparison
 from jaxest.checking.loo import Loo
 from jaxest.checking.loo_posterior import MOST_K
 from jaxest.core.errors import DataError
+from jaxest.core.labels import Labels
 from jaxest.core.links import normal_quantile
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Status
@@ -21,9 +23,11 @@ from jaxest.inference.profile.result import Profile
 from jaxest.inference.stability.sensitivity import Stability
 from jaxest.plots.figure import (
     MOST_PANELS,
+    ZERO,
     Canvas,
     canvas,
     elements,
+    label_text,
     picture,
     plain,
     require_single,
@@ -32,8 +36,8 @@ from jaxest.plots.figure import (
 _MOST_INTERVALS = 40
 
 
-def _panels(ax: Any, names: Sequence[str]) -> Canvas:
-    found = canvas(ax, min(len(names), MOST_PANELS))
+def _panels(ax: Any, names: Sequence[str], height: float = 0) -> Canvas:
+    found = canvas(ax, min(len(names), MOST_PANELS), height=height)
     for panel, name in zip(found.axes, names, strict=False):
         panel.set_xlabel(plain(name))
         panel.locator_params("x", nbins=6)
@@ -46,9 +50,9 @@ def _histograms(ax: Any, names: Sequence[str], draws: np.ndarray, counted: str) 
     found = _panels(ax, names)
     for panel, column in zip(found.axes, draws.T, strict=False):
         finite = column[np.isfinite(column)]
-        panel.hist(
-            finite, 40 if len(finite) and np.ptp(finite) > 1e-12 * abs(finite[0]) else 1, alpha=0.7
-        )
+        varies = len(finite) and np.ptp(finite) > 1e-12 * abs(finite[0])
+        panel.hist(finite, min(math.ceil(2 * len(finite) ** 0.5), 40) if varies else 1, alpha=0.7)
+        panel.locator_params("y", integer=True)
         hidden = len(column) - len(finite)
         panel.set_ylabel(counted + f" ({hidden:,} failed or infinite)" * (hidden > 0))
     return found
@@ -59,6 +63,25 @@ def _by_name(ax: Any, names: Sequence[Any], extra: float = 0) -> Canvas:
     found = canvas(ax, size=(5.5, 1.1 + extra + 0.3 * len(names)))
     found.axes[0].set_yticks(range(len(names)), list(map(plain, names)))
     found.axes[0].set_ylim(len(names) - 0.5, -0.5)
+    return found
+
+
+def _by_group(
+    ax: Any, labels: Labels, names: Sequence[str], value: np.ndarray, limits: np.ndarray,
+    level: float, signed: np.ndarray,
+) -> Canvas:  # fmt: skip
+    """A panel for each element, with a line for each dataset of a batch."""
+    found, rows = _panels(ax, names, 1.1 + 0.16 * len(value)), range(len(value))
+    for k, panel in enumerate(found.axes):
+        panel.hlines(rows, *limits[:, k].T)
+        panel.plot(value[:, k], rows, "o", markersize=4)
+        if signed[k]:
+            panel.axvline(0, **ZERO)
+        panel.set_yticks(rows, [plain(label_text(x)) for x in labels.values], fontsize="small")
+        panel.set(
+            xlabel=plain(f"{names[k]} and its {100 * level:g}% interval"),
+            ylim=(len(rows) - 0.5, -0.5),
+        )
     return found
 
 
@@ -73,7 +96,7 @@ def _intervals(
     panel.hlines(range(shown), *limits[:shown].T)
     panel.plot(value[:shown], range(shown), "o")
     if np.any(signed):
-        panel.axvline(0, color="0.5", linewidth=1, linestyle="--", zorder=0)
+        panel.axvline(0, **ZERO)
     more = f" (the first {shown} of {len(names)})" * (shown < len(names))
     panel.set_xlabel(f"estimate and {100 * level:g}% interval{more}")
     return found
@@ -84,9 +107,13 @@ def _(fit: Fit, ax: Any, *, level: float = 0.95, names: Sequence[str] | None = N
     layout = fit.layout
     chosen = np.arange(layout.size) if names is None else elements(layout, names)
     labels, values = [layout.names[k] for k in chosen], fit.flat_params[..., chosen]
-    if fit.batched:
-        return _histograms(ax, labels, np.where(fit.converged[:, None], values, np.nan), "datasets")
     signed = (layout.bounds[0] < 0) & (layout.bounds[1] > 0)
+    if fit.batched:
+        values = np.where(fit.converged[:, None], values, np.nan)
+        if fit.labels is None or len(fit) > _MOST_INTERVALS:
+            return _histograms(ax, labels, values, "datasets")
+        limits = np.where(np.isnan(values)[..., None], np.nan, fit.flat_conf_int(level)[:, chosen])
+        return _by_group(ax, fit.labels, labels, values, limits, level, signed[chosen])
     found = _intervals(ax, labels, values, fit.flat_conf_int(level)[chosen], level, signed[chosen])
     found.title(layout.title + f": {fit.status.name}" * (fit.status != Status.MAXIMUM))
     return found
@@ -95,9 +122,13 @@ def _(fit: Fit, ax: Any, *, level: float = 0.95, names: Sequence[str] | None = N
 @picture(Derived, "intervals")
 def _(derived: Derived, ax: Any, *, level: float = 0.95) -> Canvas:
     names, value, shape = derived.names, derived.linear.value, derived.shape
+    signed = np.broadcast_to((shape.lower < 0) & (shape.upper > 0), len(names))
     if value.ndim > 1:
-        return _histograms(ax, names, value, "datasets")
-    signed = (shape.lower < 0) & (shape.upper > 0)
+        if derived.labels is None or len(value) > _MOST_INTERVALS:
+            return _histograms(ax, names, value, "datasets")
+        return _by_group(
+            ax, derived.labels, names, value, derived.flat_conf_int(level), level, signed
+        )
     return _intervals(ax, names, value, derived.flat_conf_int(level), level, signed)
 
 
@@ -208,7 +239,7 @@ def _(comparison: LooComparison, ax: Any) -> Canvas:
     found, gaps = _by_name(ax, comparison.names), comparison.elpd_diff
     (panel,) = found.axes
     panel.errorbar(gaps, range(len(gaps)), xerr=2 * comparison.se_diff, fmt="o")
-    panel.axvline(0, color="0.5", linewidth=1, linestyle="--", zorder=0)
+    panel.axvline(0, **ZERO)
     panel.set_xlabel("elpd less that of the best, with two standard errors")
     return found
 

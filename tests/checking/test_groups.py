@@ -163,6 +163,9 @@ def test_residuals_by_group_lie_beside_the_long_table():
     fits = fitted(jx.Normal(), table, by="site", missing="drop")
     by_site = table.y.groupby(table.site)
     close(jx.residuals(fits), (table.y - by_site.transform("mean")) / by_site.transform("std", 0))
+    panel = jx.plot(fits).axes[0]
+    assert [tick.get_text() for tick in panel.get_yticklabels()] == ["a", "b"]
+    close(panel.lines[0].get_xdata(), by_site.mean())
     score = jx.loo(fits)
     assert score.groups == jx.compare(score, score).groups == ["a", "b"]
     assert score.to_frame()["site"].value_counts().to_dict() == by_site.count().to_dict()
