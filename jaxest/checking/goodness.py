@@ -125,10 +125,11 @@ def residual_sample(
     extras = extras_of(problem, fit.source, design, rows)
     problem = expanded(problem, rows).replace(values=fit.solution.values)
     kernel = evaluator("quantile", place_of(problem, extras), draws)
+    passes = draws if problem.form.effects else 1
 
     def evaluate(batch: Batch, items: np.ndarray, values: Any) -> np.ndarray:
         keys = numbered_keys(random, len(items))
-        return randomised(run(batch, items, kernel, values, keys, extras), random)
+        return randomised(run(batch, items, kernel, values, keys, extras, passes), random)
 
     (logs,) = evaluate(Batch.of(problem), np.zeros(1, int), problem.values[None])
     weights = host_weights(problem) if problem.pooled().form.rowwise else np.ones(len(logs))

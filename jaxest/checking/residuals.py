@@ -64,12 +64,13 @@ def residuals(fit: Fit, kind: str = "quantile", *, key: Seed = None) -> np.ndarr
     extras = [extras_of(p, single.source) for p, single in zip(problems, singles, strict=True)]
     values, keys = stacked(fit, fit.solution.values), numbered_keys(random, len(singles))
     kernel = evaluator(kind, place_of(problems[0].replace(values=values[0]), extras[0]), DRAWS)
+    passes = DRAWS if kind == "quantile" and problems[0].form.effects else _PASSES[kind]
     found: dict[int, np.ndarray] = {}
     places = fit.problems.places
     shapes = np.zeros(len(singles), int) if places is None else places.group
     for shape in np.unique(shapes):
         own = np.flatnonzero(shapes == shape)
-        given = values[own], keys[own], [extras[k] for k in own], _PASSES[kind]
+        given = values[own], keys[own], [extras[k] for k in own], passes
         raw = run(fit.problems, own, kernel, *given)
         part = normal_scores(randomised(raw, random)) if kind == "quantile" else raw.residual(kind)
         found |= {k: of_live_rows(problems[k], x) for k, x in zip(own.tolist(), part, strict=True)}
