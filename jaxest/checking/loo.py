@@ -165,7 +165,7 @@ class Loo(Result):
     def _troubles(self) -> list[str]:
         def where(mask: np.ndarray) -> str:
             if mask.ndim > 1:
-                names = [member_name(self.labels, k) for k in np.flatnonzero(mask.any(1))]
+                names = [member_name(self.labels, int(k)) for k in np.flatnonzero(mask.any(1))]
                 return f"some {self._unit}s of the batch's {listing(names)}"
             if self.group is None:
                 return rows_named(np.flatnonzero(mask).tolist())

@@ -94,7 +94,7 @@ def reweighted(problem: Problem, change: tuple[Array, Array], _: None = None) ->
     return with_weights(problem, problem.row_weights().at[change[0]].set(change[1]))
 
 
-def variations(problem: Problem, index: np.ndarray, weights: np.ndarray) -> Batch[Problem]:
+def variations(problem: Problem, index: np.ndarray, weights: np.ndarray) -> Batch[Any]:
     """A batch that holds the problem `reweighted` at each of these places."""
     if isinstance(problem, Mixed):
         counts = np.tile(problem.grouping.counts, (len(index), 1))

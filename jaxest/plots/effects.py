@@ -35,7 +35,8 @@ def _effects(effects: Effects, ax: Any, *, level: float = 0.95) -> Canvas:
         for k, x in effects.labels.items()
         if k not in effects.steps and len(x) <= _MOST_NAMED
     ]
-    found, entries = canvas(ax, len(shown), height=1.1 + 0.16 * max(named, default=0)), {}
+    found = canvas(ax, len(shown), height=1.1 + 0.16 * max(named, default=0))
+    entries: dict[str, Any] = {}
     for panel, (name, k) in zip(found.axes, shown, strict=True):
         labels, term = effects.labels[name], effects.terms[name][k]
         value = effects.value[name].reshape(len(labels), -1)[:, k]

@@ -53,8 +53,7 @@ def plot_replicates(
 
 def _among_replicates(
     ax: Any, problem: Problem, source: Source | GroupedSource | None, values: np.ndarray,
-    sampling: bool,
-    key: Seed, design: Data, level: float,
+    sampling: bool, key: Seed, design: Data, level: float,
 ) -> Canvas:  # fmt: skip
     """A panel for each element of the response: its histogram, and a band for each bar."""
     check_level(level)
