@@ -27,11 +27,13 @@ LONG_FILES = ("test_as_installed.py", "test_docs.py", "test_calibration.py", "te
 ONE_CLIMB = re.compile(
     r"tests/(core|models|inference|jaxpr)/|test_(verdict|valleys|corpus|stale_code)"
 )
+# Compiling a large batch whole takes seconds, and these files test other things. See --optimised.
+HOSTED = re.compile(r"tests/(bayes|checking|core|effects|inference|models|storage)/")
 
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run every test, not only the quick tier")
-    parser.addoption("--optimised", action="store_true", help="compile small work as large work is")
+    parser.addoption("--optimised", action="store_true", help="compile all work as large work is")
     parser.addoption("--searching", action="store_true", help="leave the search on in every test")
 
 
@@ -65,8 +67,12 @@ def compile_whole(monkeypatch):
 @pytest.fixture
 def hosted(monkeypatch):
     """Even a large batch is driven from the host, for a test that is large only to be precise."""
+    _host_everything(monkeypatch)
+
+
+def _host_everything(patch):
     for limit in ("_MOST_PROBLEMS", "_MOST_WORK", "_MOST_REFIT_WORK"):
-        monkeypatch.setattr(driver, limit, math.inf)
+        patch.setattr(driver, limit, math.inf)
 
 
 @pytest.fixture
@@ -76,12 +82,14 @@ def long_running(monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _one_climb(request):
+def _less_to_compile(request):
     with pytest.MonkeyPatch.context() as patch:
         if ONE_CLIMB.search(request.path.as_posix()) and not request.config.getoption(
             "--searching"
         ):
             patch.setattr("jaxest.estimate.mle.searched", lambda *_: None)
+        if HOSTED.search(request.path.as_posix()) and not request.config.getoption("--optimised"):
+            _host_everything(patch)
         yield
 
 

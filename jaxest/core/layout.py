@@ -185,7 +185,7 @@ class Layout:
                 found.append(f"{name}[{', '.join(words)}]" if index else name)
         return found
 
-    @property
+    @functools.cached_property
     def redundant(self) -> np.ndarray:
         """The diagonal and upper triangle of each correlation matrix, which say nothing new."""
         upper = lambda x: np.broadcast_to(~np.tri(x.shape[-1], k=-1, dtype=bool), x.shape)

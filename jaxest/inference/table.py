@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxest._runtime.batch import take
 from jaxest.core.errors import DataError, check_count, listing
 from jaxest.core.tables import Page, Result, require
 from jaxest.estimate.fit import Fit
@@ -78,9 +79,11 @@ def _tabulated(fits: Mapping[str, Fit], digits: int, stars: bool) -> ModelTable:
     for k, fit in enumerate(fits.values()):
         if not has_estimate(fit):  # where a failed fit stopped says nothing of its model
             continue
-        rows, own = [place[name] for name in fit.layout.names], fit._columns()
-        estimate[rows, k] = np.where(fit.solution.marks == Mark.FLAT, np.nan, own["estimate"])
-        se[rows, k], p[rows, k], fixed[rows, k] = own["se"], own["p"], fit.layout.fixed
+        shown = np.flatnonzero(~fit.layout.redundant)
+        rows, own = [place[fit.layout.names[j]] for j in shown], take(dict(fit._columns()), shown)
+        flat = fit.solution.marks[shown] == Mark.FLAT
+        estimate[rows, k] = np.where(flat, np.nan, own["estimate"])
+        se[rows, k], p[rows, k], fixed[rows, k] = own["se"], own["p"], fit.layout.fixed[shown]
         criteria[:, k] = fit.degrees_of_freedom, fit.loglik, fit.aic, fit.bic
     counts = {"Observations": np.array([fit.nobs for fit in fits.values()], float)}
     statistics = counts | dict(zip(_FORMATS, criteria, strict=True))
@@ -94,7 +97,7 @@ def _terms(layouts: Sequence[Any]) -> list[str]:
     parameters: dict[str, dict[str, None]] = {}
     for layout in layouts:
         for name in layout.slots:
-            own = (layout.names[k] for k in layout.locate(name).ravel())
+            own = (layout.names[k] for k in layout.locate(name).ravel() if not layout.redundant[k])
             parameters.setdefault(name, {}).update(dict.fromkeys(own))
     coefficients = {name for layout in layouts for name in layout.labels}
     order = sorted(parameters, key=lambda name: name not in coefficients)

@@ -80,7 +80,8 @@ def test_the_parametric_bootstrap_draws_new_effects(fit):
     np.testing.assert_allclose(draws.std(), fit.se["loc"][0], 0.12)
 
 
-def test_a_study_matches_the_closed_form_also_on_the_boundary():
+def test_a_study_matches_the_closed_form_also_on_the_boundary(compile_whole):
+    compile_whole()
     coef = {"loc": [10.0], "g.sd": 0.4}
     truth = jx.Regression(jx.Normal(scale=1.0), "y ~ (1 | g)", coef=coef)
     study = quietly(jx.study, truth, key=0, replicates=60, design=TABLE[["g"]])

@@ -226,8 +226,9 @@ def _integration(form: Form, dimensions: Any, nodes: int | None, rows: int) -> I
     if nodes is not None:
         check_count("nodes", nodes)
     heavy = not all(block.standard for block in form.effects)
+    one_factor = len({x.by for x in form.effects}) == 1 and not any(x.serial for x in form.effects)
     rules = ladder(dimensions, heavy)
-    if form.quadratic or (nodes in (None, 1) and not rules):
+    if form.quadratic or (nodes in (None, 1) and not (one_factor and rules)):
         return Integration(automatic=nodes is None)
     if nodes is None:
         return Integration(rules[rows * rules[1] ** dimensions <= _SPARE_WORK], dimensions, heavy)

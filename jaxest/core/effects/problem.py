@@ -24,6 +24,7 @@ from jaxest.core.problem import Problem
 from jaxest.optimize.derivatives import Local
 
 _NODES_IN_A_PASS = 16
+_NODE_BUDGET = 1 << 24  # rows times nodes
 _MODE_PASSES = 8  # over the rows, to find the mode and to differentiate it
 
 
@@ -89,7 +90,9 @@ class Mixed(Problem):
     @property
     def rules(self) -> tuple[int, ...]:
         """The numbers of nodes to try in turn; none if only Laplace's approximation is in reach."""
-        return ladder(self.integration.dimensions, self.integration.heavy)
+        dimensions = self.integration.dimensions
+        rules = ladder(dimensions, self.integration.heavy)
+        return rules[:2] + tuple(x for x in rules[2:] if x**dimensions * self.rows <= _NODE_BUDGET)
 
     @property
     def _passes(self) -> int:

@@ -17,7 +17,8 @@ from jaxest.core.effects.problem import Mixed
 from jaxest.core.layout import Layout
 from jaxest.estimate.solution import Mark, Solution, is_estimate
 
-SETTLED_SHIFT, SETTLED_LOGLIK = 1e-3, 5e-4  # more nodes are added until both errors are below these
+_SETTLED_SHIFT, _SETTLED_LOGLIK = 1e-3, 5e-4
+_MANY_ROWS = 5000
 NOTABLE_SHIFT = 0.1  # in standard errors; the verdict mentions it
 MATERIAL_SHIFT = 0.25  # a 95% interval then covers about 94%, so the fit warns
 _STEP = 0.25  # in standard errors
@@ -36,9 +37,10 @@ class IntegrationError(NamedTuple):
     def largest(self) -> Any:
         return np.abs(self.shift).max(-1, initial=0)
 
-    @property
-    def unsettled(self) -> Any:
-        return (self.largest > SETTLED_SHIFT) | (np.abs(self.loglik) > SETTLED_LOGLIK)
+    def unsettled(self, nobs: Any) -> Any:
+        """Whether to add nodes. The log-likelihood of many rows may err in proportion."""
+        allowed = _SETTLED_LOGLIK * np.maximum(nobs / _MANY_ROWS, 1)
+        return (self.largest > _SETTLED_SHIFT) | (np.abs(self.loglik) > allowed)
 
 
 def integration_error(

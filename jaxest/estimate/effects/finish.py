@@ -32,7 +32,7 @@ def _settled(fit: Fit) -> Fit:
     problems = fit.problems.transform(finer)
     if all(a.integration == b.integration for a, b in zip(problems.groups, fit.problems.groups)):  # type: ignore[attr-defined]  # noqa: B905
         return fit
-    if not np.any(coarse := fit.integration_error.unsettled):
+    if not np.any(coarse := fit.integration_error.unsettled(fit.solution.nobs)):
         return fit
     again = dataclasses.replace(fit, problems=problems).climbed_from(fit.solution.free, coarse)
     steps = again.solution.iterations + coarse * fit.solution.iterations

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxest.core.effects.by_row import groups_of
 from jaxest.core.effects.problem import Mixed
 from jaxest.core.errors import DataError
 from jaxest.estimate.fit import Fit
@@ -26,9 +27,9 @@ def group_codes(fit: Fit, clusters: Any) -> np.ndarray:
 
 
 def _of_groups(problem: Mixed, labels: np.ndarray) -> np.ndarray:
-    grouping = problem.grouping
-    groups = np.broadcast_to(grouping.group[grouping.cells.coordinates[0]], grouping.rows.shape)
-    pairs = np.unique([groups[grouping.filled], labels[grouping.rows[grouping.filled]]], axis=1)
+    terms, of_rows = groups_of(problem)
+    live = np.flatnonzero(of_rows >= 0)
+    pairs = np.unique([terms[of_rows[live]], labels[live]], axis=1)
     if pairs.shape[1] > problem.group_count:
         raise DataError(
             "Rows that share a random effect are dependent, so they must be in one cluster. Leave "
