@@ -49,7 +49,6 @@ def test_intervals_match_scipy(method):
     assert_allclose(result.conf_int(method=method), theirs.confidence_interval, 1e-3)
 
 
-@pytest.mark.usefixtures("hosted")
 def test_frequencies_are_resampled_as_observations_and_sampling_weights_as_rows():
     weights = np.arange(30) % 5
     fit, expanded = fit_normal(X, weights=weights), X.repeat(weights)
@@ -168,7 +167,6 @@ def test_tests_in_a_batch_hold_their_size():
     assert_array_equal(comparison.best() == "free", large.aic < small.aic)
 
 
-@pytest.mark.usefixtures("hosted")
 def test_a_bootstrap_null_gives_the_exact_p_value():
     x = X[:6] - 0.2
     test = jx.lr_test(fit_normal(x, fixed=["mean"]), fit_normal(x), bootstrap=4999, key=0)
@@ -261,7 +259,6 @@ def test_compare_ranks_fits_and_sets_a_failed_one_aside():
     ("family", "x"),
     [(jx.Bernoulli(), 1.0 * (np.arange(20) < 4)), (jx.Poisson(), np.arange(12.0) ** 2 // 40)],
 )
-@pytest.mark.usefixtures("hosted")
 def test_bca_counts_half_of_the_replicates_that_tie_with_the_estimate(family, x):
     result = jx.bootstrap(jx.mle(family, x), 0, 4000)
     ((name, estimates),) = result.estimates.items()

@@ -280,7 +280,6 @@ def test_requests_that_make_no_sense():
     assert_allclose(limits, mean_limits(X), 1e-6)
 
 
-@pytest.mark.usefixtures("hosted")
 def test_a_ratio_that_is_open_on_one_side_has_an_infinite_limit():
     x = np.random.default_rng(0).normal(size=(400, 25, 2)) + np.array([1.5, 0.2])
     density = lambda m, row: -((row[0] - m.a) ** 2 + (row[1] - m.b) ** 2) / 2
