@@ -14,7 +14,12 @@ from jaxest.estimate.criteria import Criteria
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.observations import require_same_observations
 from jaxest.estimate.solution import Status
-from jaxest.inference.effects.restricted import require_same_restriction
+from jaxest.inference.effects.comparable import (
+    COMMON_RULE,
+    mixes_rules,
+    on_common_rule,
+    require_same_restriction,
+)
 from jaxest.inference.guards import caution, has_estimate, require_fit
 
 _TIE = 1e-4  # a model with a redundant term ties with the one without it, which is preferred
@@ -41,7 +46,8 @@ def compare(fits: Any, *more: Fit) -> Comparison:
         require_fit(fit, "compare")
     for fit in found[1:]:
         require_same_data(found[0], fit)
-    names = model_names(fits, found)
+    names, notes = model_names(fits, found), [COMMON_RULE] * any(mixes_rules(found))
+    found = on_common_rule(found)
     # The height at which a failed fit stopped says nothing of its model.
     loglik = np.stack([np.where(has_estimate(fit), fit.loglik, np.nan) for fit in found], -1)
     if np.isnan(loglik).any():
@@ -54,7 +60,9 @@ def compare(fits: Any, *more: Fit) -> Comparison:
     nobs = np.max([fit.solution.nobs for fit in found], 0)
     sizes, unit = np.stack([fit.degrees_of_freedom for fit in found], -1), common_unit(found)
     status = np.stack([fit.status for fit in found], -1)
-    return Comparison(names, sizes, loglik / unit[..., None], nobs / unit, status, found[0].labels)
+    return Comparison(
+        names, sizes, loglik / unit[..., None], nobs / unit, status, found[0].labels, notes
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -67,6 +75,7 @@ class Comparison(Result):
     nobs: np.ndarray
     status: np.ndarray
     labels: Labels | None = None
+    notes: Sequence[str] = ()
 
     @property
     def _criteria(self) -> Criteria:
@@ -122,10 +131,10 @@ class Comparison(Result):
     def _page(self) -> Page:
         if self.loglik.ndim == 1:
             note = f"AIC prefers {self.best('aic')}, and BIC prefers {self.best('bic')}."
-            return Page("Models compared", self._columns(), [note])
+            return Page("Models compared", self._columns(), [note, *self.notes])
         wins = lambda criterion: [list(self.best(criterion)).count(name) for name in self.names]
         table = {"model": self.names, "best by AIC": wins("aic"), "best by BIC": wins("bic")}
-        return Page(f"Models compared on {len(self.loglik):,} datasets", table)
+        return Page(f"Models compared on {len(self.loglik):,} datasets", table, self.notes)
 
 
 def model_names(given: Any, fits: Sequence[Any]) -> list[Any]:

@@ -24,6 +24,7 @@ from jaxest.estimate.search.rule import Rule, following
 from jaxest.estimate.solution import MAX_ITER, Mark, Reason, Solution
 from jaxest.inference.bootstrap.parametric import redrawn
 from jaxest.inference.comparison import common_unit, require_same_data
+from jaxest.inference.effects.comparable import COMMON_RULE, mixes_rules, on_common_rule
 from jaxest.inference.guards import caution, caution_if_robust, has_estimate, require_estimate
 from jaxest.inference.nesting import lost_under_null, null_limits
 from jaxest.inference.profile.penalty import margin
@@ -100,6 +101,8 @@ def lr_test(
         if fit.problems.groups[0].penalties:
             raise DataError("A posterior mode does not maximise the likelihood. Fit with no prior.")
     require_same_data(small, large)
+    remarks = [COMMON_RULE] * any(mixes_rules([small, large]))
+    small, large = on_common_rule([small, large])
     sizes = small.degrees_of_freedom, large.degrees_of_freedom
     if np.all((df := sizes[1] - sizes[0]) <= 0):
         raise DataError(
@@ -129,7 +132,7 @@ def lr_test(
         test = _with_boundary(test, small, large)
     if test.notes:
         caution(" ".join(test.notes))
-    return test
+    return dataclasses.replace(test, notes=[*test.notes, *remarks]) if remarks else test
 
 
 def _with_boundary(test: HypothesisTest, small: Fit, large: Fit) -> HypothesisTest:

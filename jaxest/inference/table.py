@@ -15,6 +15,7 @@ from jaxest.core.tables import Page, Result, require
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Mark, Status
 from jaxest.inference.comparison import model_names, require_same_data
+from jaxest.inference.effects.comparable import mixes_rules
 from jaxest.inference.guards import has_estimate, require_fit
 
 _STARS = (0.05, 0.01, 0.001)
@@ -119,6 +120,10 @@ def _notes(fits: Mapping[str, Fit]) -> list[str]:
         notes.append(
             f"By REML: {listing(restricted, len(restricted))}. Such criteria compare only with "
             "those of REML fits that have the same coefficients."
+        )
+    if any(mixes_rules(list(fits.values()))):
+        notes.append(
+            "The effects are integrated by different rules, so the criteria differ by that too."
         )
     first, *others = fits.values()
     try:

@@ -140,6 +140,15 @@ def test_the_null_of_a_variance_is_a_mixture():
     assert jx.compare({"pooled": pooled, "herds": fit}).best() == "herds"
 
 
+def test_quadrature_is_not_compared_with_laplace():
+    """The periods add nothing as an effect, so the statistic is zero under one rule."""
+    formula = "incidence ~ C(period) + (1 | herd) + (1 | period)"
+    large = quietly(jx.mle, jx.Regression(jx.Binomial(), formula, n="size"), table("cbpp"))
+    test = jx.lr_test(fitted("cbpp"), large)
+    assert (test.statistic < 1e-6, test.p_value) == (True, 1)
+    np.testing.assert_allclose(jx.compare(fitted("cbpp"), large).loglik, -92.02628, atol=1e-4)
+
+
 def test_reml_fits_are_compared_only_on_the_same_coefficients():
     fit, sleep = fitted("sleepstudy_reml"), table("sleepstudy_reml")
     with pytest.raises(jx.DataError, match="restricted likelihood cannot"):

@@ -57,6 +57,14 @@ def test_weights_repeat_a_row_within_its_group_and_incomplete_rows_drop(fit):
     assert (dropped.nobs, len(jx.effects(dropped).labels["g"])) == (60, GROUPS)
 
 
+def test_reml_is_the_analysis_of_variance_and_spends_nothing_on_a_fixed_coefficient():
+    model, x = jx.Regression(jx.Normal(), "y ~ x + (1 | g)"), np.arange(60) // SIZE
+    fit = jx.mle(model, TABLE.assign(x=x), reml=True, fixed={"loc[x]": 0.0})
+    within, between = Y.var(1, ddof=1).mean(), Y.mean(1).var(ddof=1)
+    np.testing.assert_allclose(fit.params["g.sd"] ** 2, between - within / SIZE, 1e-6)
+    np.testing.assert_allclose(fit.se["loc"], [np.sqrt(between / GROUPS), 0], 1e-6)
+
+
 def test_an_effect_for_each_row_cannot_be_told_from_the_noise():
     fit = quietly(jx.mle, MODEL, TABLE.assign(g=np.arange(60)))
     assert fit.status == jx.Status.NOT_IDENTIFIED

@@ -118,7 +118,8 @@ def mixed(
             "not have. With diffrax, pass adjoint=diffrax.ForwardMode()."
         )
     problem = _with_own_labels(problem, datasets)
-    size = problem.layout.slots[coefficients].size if coefficients else 0
+    size = int(problem.layout.slots[coefficients].independent.sum()) if coefficients else 0
+    coefficients = coefficients if size else None
     lead = problem.columns[0].shape[: -1 - len(form.leaves[form.used[0]].shape)]
     groupings, places = _groupings(problem, datasets, lead, size)
     dimensions = max(int(x.place.max()) + 1 for x in groupings)

@@ -33,7 +33,7 @@ def restricted(joint: Joint, mode: Mode) -> Array:
     The coordinates of the coefficients are their distances from the parameters' values.
     """
     name, factor = str(joint.problem.integration.coefficients), mode.factor
-    size, dense = joint.params[name].size, factor.pattern.dense
+    size, dense = int(joint.problem.layout.slots[name].independent.sum()), factor.pattern.dense
     places = jnp.sum(dense > 0) - size + np.arange(size)
     root = cholesky_pair(factor.inverse[places][:, places])[1]
     distance = jnp.sum((pick(mode.free, dense[places]) @ root) ** 2)
@@ -61,7 +61,8 @@ def node_terms(joint: Joint, mode: Mode, nodes: int) -> tuple[Array, Array]:
     sizes = joint.by_group(inside * 1.0).astype(int)
     weights = jnp.asarray(log_weights)[:, sizes]
     if not (joint.problem.careful or nodes > _NEAR_NODES):
-        return points, over_nodes(joint, mode, points) + weights
+        terms = over_nodes(joint, mode, points) + weights
+        return points, jnp.where(jnp.isnan(terms), -jnp.inf, terms)
     # The model may be undefined far out, so the derivatives meet only the nodes that count.
     held = Joint(*lax.stop_gradient((joint.problem, joint.params, joint.columns)))
     terms = jnp.nan_to_num(over_nodes(held, lax.stop_gradient(mode), points), nan=-jnp.inf)

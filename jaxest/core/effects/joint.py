@@ -66,7 +66,10 @@ class Joint:
         def plain(varied: tuple[Params, Array], row: tuple[Array, ...]) -> Array:
             params, free = varied
             if name:
-                params = params | {name: params[name] + _last(free, params[name].shape)}
+                moving = pooled.layout.slots[name].independent
+                params = params | {
+                    name: params[name].at[moving].add(free[len(free) - moving.sum() :])
+                }
             model = at_coordinates(pooled.model(params), pooled.form.effects, free)
             return scalar(model.log_prob(pooled.form.assemble(row)), "log_prob")
 
@@ -138,7 +141,3 @@ class Joint:
             gradient = add_at(gradient, places, local.gradient)
             entries = add_at(entries, own, local.curvature[np.tril_indices(len(places))])
         return Expansion(values, gradient, entries)
-
-
-def _last(free: Array, shape: tuple[int, ...]) -> Array:
-    return free[len(free) - int(np.prod(shape)) :].reshape(shape)

@@ -14,7 +14,7 @@ from jaxest.core.errors import DataError, listing, rows_named
 from jaxest.core.model import Model
 
 _EXACT = 2**53  # whole numbers below this stay distinct as floats
-_UNEVEN = 1e-6  # of a step
+_UNEVEN = 2e-3  # of a step, which covers months written as fractions of a year to four places
 
 
 def columns_of(model: Model) -> tuple[list[str], list[str]]:
@@ -83,9 +83,9 @@ def step_numbers(name: str, values: np.ndarray) -> np.ndarray:
     if (distinct % 1 == 0).all() or not len(gaps):
         return (values - distinct[0]).astype(np.int64)
     # Arithmetic may have rounded one step in two ways.
-    gaps = gaps[gaps > _UNEVEN * gaps.max()]
-    tolerance = _UNEVEN * gaps.max() + 4 * np.spacing(np.abs(distinct).max())
-    if np.ptp(gaps) > tolerance:
+    rounding = 8 * np.spacing(np.abs(distinct).max())
+    gaps = gaps[gaps > min(rounding, gaps.max() / 2)]
+    if np.ptp(gaps) > _UNEVEN * gaps.max() + rounding:
         raise DataError(
             f"The values of {name!r} are unevenly spaced, with gaps from {gaps.min():g} to "
             f"{gaps.max():g}. A process takes equal steps: count them in whole numbers, where a "

@@ -1,6 +1,8 @@
-"""Which restricted likelihoods can be compared."""
+"""Make likelihoods with random effects comparable, or refuse to compare them."""
 
+import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,6 +14,32 @@ from jaxest.core.effects.problem import Mixed
 from jaxest.core.errors import DataError
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
+
+COMMON_RULE = (
+    "Some of these models need Laplace's approximation, so it is used for them all: its errors "
+    "then largely cancel."
+)
+
+
+def mixes_rules(fits: Sequence[Fit]) -> list[bool]:
+    """Marks the fits by quadrature that stand beside one by Laplace's approximation."""
+    problems: list[Any] = [fit.problems.groups[0] for fit in fits]
+    inexact = [isinstance(x, Mixed) and not x.is_exact for x in problems]
+    nodes = [x.integration.nodes if own else 0 for x, own in zip(problems, inexact, strict=True)]
+    return [1 in nodes and count > 1 for count in nodes]
+
+
+def on_common_rule(fits: Sequence[Fit]) -> list[Fit]:
+    """The fits, with those that `mixes_rules` marks made again by Laplace's approximation."""
+
+    def by_laplace(fit: Fit) -> Fit:
+        fit.require_unchanged()
+        problems = fit.problems.transform(lambda problem: problem.with_nodes(1))  # type: ignore[attr-defined]
+        again = dataclasses.replace(fit, problems=problems)
+        again = again.climbed_from(fit.solution.free, np.ones_like(fit.converged))
+        return dataclasses.replace(fit, problems=again.problems, solution=again.solution)
+
+    return [by_laplace(x) if own else x for x, own in zip(fits, mixes_rules(fits), strict=True)]
 
 
 def require_same_restriction(one: Fit, other: Fit) -> None:
