@@ -24,6 +24,7 @@ _BRIEF_WORK = 1 << 16  # a single pass over fewer is not worth a thread
 _ACCELERATOR_WORK = 1 << 26
 _ACCELERATOR_LANES = 1 << 16  # a chunk waits for its slowest lane, which gets slower with the width
 _FROM_ZERO = {"allow_negative_indices": False}  # or each array's index is wrapped by its own code
+_MEMORY_SHARE = 0.4  # of an accelerator's, for each of the two chunks that it holds
 
 
 class Load(NamedTuple):
@@ -49,6 +50,17 @@ def local_devices() -> list[Any]:
 def is_accelerator(device: Any) -> bool:
     """Whether a device does best with wide lanes."""
     return device.platform != "cpu"
+
+
+def memory_of(device: Any) -> int:
+    """The bytes that JAX may use on an accelerator."""
+    return int(device.memory_stats()["bytes_limit"])
+
+
+def memory_needed(program: Any) -> int:
+    """The bytes that one run of compiled code takes."""
+    sizes = program.memory_analysis()
+    return int(sizes.temp_size_in_bytes + sizes.argument_size_in_bytes + sizes.output_size_in_bytes)
 
 
 @functools.lru_cache(maxsize=512)
@@ -89,12 +101,14 @@ def run_items(
     load: Load,
     bar: tqdm | None,
     repeated: bool = False,
+    widest: int | None = None,
 ) -> Any:
     """`kernel(*args)` for each item, stacked.
 
     `index` has an entry for each leaf of `args`: None if the items share the leaf, and otherwise
     each item's position along the leaf's first axis. A kernel that is `repeated` runs briefly, and
-    again for other numbers of items, so a lone item uses the code compiled for many.
+    again for other numbers of items, so a lone item uses the code compiled for many. An
+    accelerator gets at most `widest` lanes, and fewer if the compiled kernel needs too much memory.
     """
     leaves, structure = jax.tree.flatten(args)
     size = next(len(i) for i in index if i is not None)
@@ -118,7 +132,9 @@ def run_items(
     else:
         threads = 2 * len(devices)  # one chunk is copied while another runs
         share = 1 << (-(-size // len(devices)) - 1).bit_length()
-        lanes = chunk = min(max(_ACCELERATOR_WORK // load.work, 1), share, _ACCELERATOR_LANES)
+        lanes = chunk = min(
+            max(_ACCELERATOR_WORK // load.work, 1), share, widest or _ACCELERATOR_LANES
+        )
     looped = _looped(kernel, structure, tuple(i is not None for i in index), lanes)
 
     if tracing():
@@ -146,6 +162,11 @@ def run_items(
     # Compiling here keeps the user's code in the caller's thread, under the caller's settings.
     ready = {first: arguments(first) for first in firsts[: len(devices)]}
     programs = [compiled(looped, *given) for given in ready.values()]
+    if is_accelerator(devices[0]) and lanes > 1:
+        excess = memory_needed(programs[0]) / (_MEMORY_SHARE * memory_of(devices[0]))
+        if excess > 1:
+            fewer = 1 << max(int(lanes / excess), 1).bit_length() - 1
+            return run_items(kernel, args, index, load, bar, repeated, fewer)
 
     def chunk_from(first: int) -> Any:
         parts = programs[first // stride % len(devices)](

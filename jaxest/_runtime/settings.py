@@ -46,8 +46,11 @@ def using(settings: Settings) -> Iterator[None]:
 def standard() -> Iterator[None]:
     """The settings under which kernels run. They place their own arrays, so no mesh applies."""
     meshed = not jax.sharding.get_abstract_mesh().empty and not tracing()
+    # Unless told otherwise, an accelerator multiplies float32 matrices with a third of the digits.
+    chosen = dict(current_settings())["default_matmul_precision"]
+    precision = chosen or (None if jax.default_backend() == "cpu" else "highest")
     with (
-        using(tuple(_STANDARD.items())),
+        using((*_STANDARD.items(), ("default_matmul_precision", precision))),
         jax.set_mesh(None) if meshed else contextlib.nullcontext(),
     ):
         yield
