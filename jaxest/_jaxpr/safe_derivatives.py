@@ -40,7 +40,7 @@ def _is_regular(equation: JaxprEqn, point: list[Array]) -> Array:
     """Where a primitive with a finite value has derivatives, however large."""
     regular = jnp.isfinite(point[0]) & jnp.isfinite(point[-1])
     cusp = _CUSPS.get(equation.primitive.name)
-    return regular & ~cusp(*point) if cusp else regular
+    return regular & jnp.logical_not(cusp(*point)) if cusp else regular
 
 
 def _seems_regular(equation: JaxprEqn, point: list[Array], varying: list[bool]) -> Array:
