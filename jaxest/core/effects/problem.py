@@ -25,6 +25,7 @@ from jaxest.optimize.derivatives import Local
 
 _NODES_IN_A_PASS = 16
 _NODE_BUDGET = 1 << 24  # rows times nodes
+_FUSED = 32  # numbers computed for each that a derivative keeps
 _MODE_PASSES = 8  # over the rows, to find the mode and to differentiate it
 
 
@@ -107,7 +108,7 @@ class Mixed(Problem):
     @property
     def tape(self) -> int:
         held = min(self.rows * self._passes, max(NODE_WORK, _MODE_PASSES * self.rows))
-        return held * self.form.row_cost // 4 + 4 * self.factor_work
+        return held * self.form.row_cost // _FUSED + 4 * self.factor_work
 
     @property
     def pass_cost(self) -> int:

@@ -13,10 +13,10 @@ from scipy.sparse.csgraph import connected_components
 
 MOST_UPDATES = 40_000_000  # the derivatives of each hold about 150 bytes
 MOST_DENSE = 6000  # and they hold about thirty matrices of this order
-_FILLED_DEGREE = 32
+_FILLED_DEGREE = 16
 _DENSE_SPEEDUP = 16  # of an update in a dense factorisation over one in a list
-_STAGE_SPEEDUP = 256  # the same, with what it costs to plan and to pad one more stage
-_STALLED = 0.1  # a stage that eliminates a smaller share will not bring the rest within reach
+_STAGE_SPEEDUP = 256  # the same, with what it costs to plan and to pad each of many stages
+_STALLED = 0.1  # a stage that eliminates a smaller share is one of many
 _CHUNK_COST = 64  # updates that take as long as one more trip of the loop
 _CHUNKS = 64  # beyond those that stages need; each costs a derivative a copy of the entries
 
@@ -76,9 +76,7 @@ def plan(rank: np.ndarray, i: np.ndarray, j: np.ndarray, kept: int) -> tuple[Pat
         by_pivot = np.argsort(pivots, kind="stable")
         pivots, others = pivots[by_pivot], (low + high)[touched][by_pivot] - pivots[by_pivot]
         earlier = np.arange(len(pivots)) - np.searchsorted(pivots, pivots) + 1
-        saved = (float(left.sum()) ** 3 - float(left.sum() - chosen.sum()) ** 3) / 6
-        hopeless = left.sum() > 2 * MOST_DENSE and chosen.sum() < _STALLED * left.sum()
-        if (hopeless or _STAGE_SPEEDUP * earlier.sum() > saved) and _has_filled(left, low, high):
+        if not _pays(left.sum(), chosen.sum(), earlier.sum()) and _has_filled(left, low, high):
             break
         if (work := work + int(earlier.sum())) > MOST_UPDATES:
             raise TooLarge(f"over {work:,} sparse updates, and the limit is {MOST_UPDATES:,}")
@@ -102,6 +100,14 @@ def _key(i: np.ndarray, j: np.ndarray, size: int) -> np.ndarray:
 def _distinct(keys: np.ndarray) -> np.ndarray:
     keys = np.sort(keys)  # several times quicker than the hashing of np.unique
     return keys[np.diff(keys, prepend=-1) > 0]
+
+
+def _pays(left: float, chosen: float, updates: float) -> bool:
+    """Whether a stage saves more of a dense factorisation than it costs."""
+    saved = (float(left) ** 3 - float(left - chosen) ** 3) / 6
+    if chosen >= _STALLED * left:
+        return _DENSE_SPEEDUP * updates < saved
+    return left <= 2 * MOST_DENSE and _STAGE_SPEEDUP * updates < saved
 
 
 def _has_filled(left: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
