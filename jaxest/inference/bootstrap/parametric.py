@@ -138,7 +138,8 @@ def full_data(problem: Problem, extras: Extras) -> Any:
 def _redraw(problem: Problem, number: Array, recipe: _Recipe) -> Problem:
     drawn = drawn_columns(problem, recipe.truth, recipe.extras, key_for(recipe.key, number))
     problem = problem.replace(columns=tuple(drawn.get(k, x) for k, x in enumerate(problem.columns)))
-    plain = problem.weights is None and problem.length is None
+    # With effects, a row that does not count is never read, and keeps its place in its chain.
+    plain = isinstance(problem, Mixed) or (problem.weights is None and problem.length is None)
     return problem if plain else with_weights(problem, problem.row_weights())
 
 
