@@ -12,7 +12,7 @@ from jax import Array
 from jaxest._types import Data, Key, Limit, Numeric, Row, Table
 from jaxest.core.errors import DataError, ModelError
 from jaxest.core.model import Model, inner
-from jaxest.extend import as_table, collected, is_array, is_tracer, listing, reserving
+from jaxest.extend import as_table, collected, fields_of, is_array, is_tracer, listing, reserving
 
 # The response's column, or a tuple of them; None for the usual names.
 type Response = Any
@@ -227,6 +227,12 @@ def start(family: Model, responses: Data, data: Data, key: Key) -> Model:
     if isinstance(family, Wrapper):
         return family.response_start(responses, data, key)
     return family.start(responses, key)
+
+
+def with_fields(model: Model, values: Mapping[str, Any]) -> Model:
+    """The model with these leaves replaced, whether or not they are parameters now."""
+    leaves = [values.get(field.name, leaf) for field, leaf in fields_of(model)]
+    return jax.tree.unflatten(jax.tree.structure(model, is_leaf=lambda x: x is None), leaves)
 
 
 def only(keep: Array, rows: Data) -> Data:

@@ -10,7 +10,7 @@ def _edges(kind, random):
     if kind == "chain":
         return np.arange(1, 60), np.arange(2, 61), np.zeros(61, int)
     if kind == "crossed":  # which fills in
-        return random.integers(1, 61, 2500), random.integers(61, 111, 2500), np.arange(111) > 60
+        return random.integers(1, 151, 1200), random.integers(151, 171, 1200), np.arange(171) > 150
     return *random.integers(1, 50, (2, 70)), random.integers(0, 3, 50)
 
 
@@ -20,7 +20,7 @@ def test_the_factor_agrees_with_dense_algebra(kind, kept):
     i, j, rank = _edges(kind, random)
     size = len(rank)
     pattern, numbering = ordering.plan(rank.astype(int), i, j, kept)
-    assert len(pattern.dense) == {"chain": 0, "crossed": 50, "random": 2}[kind]
+    assert len(pattern.dense) == {"chain": 0, "crossed": 20, "random": 2}[kind]
     matrix = np.zeros((size, size))
     matrix[i, j] = random.normal(size=len(i))
     matrix += matrix.T

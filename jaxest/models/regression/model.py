@@ -26,7 +26,6 @@ from jaxest.extend import (
     pooled,
     shape_of,
 )
-from jaxest.models.censoring.data import points_of
 from jaxest.models.families import Categorical, Gumbel, Logistic, LogNormal, Normal
 from jaxest.models.families.trials import check_codes
 from jaxest.models.regression import formula as formulas
@@ -34,6 +33,7 @@ from jaxest.models.regression.bars import separate
 from jaxest.models.regression.formula import Encoding
 from jaxest.models.regression.links import LINKS, Link, choose_link
 from jaxest.models.regression.predictor import Predictor, solve_normal_equations
+from jaxest.models.regression.starts import starting
 from jaxest.models.regression.varying import Varying, varying_of
 from jaxest.models.wrapper import (
     Response,
@@ -43,11 +43,10 @@ from jaxest.models.wrapper import (
     given,
     innermost,
     per_row,
-    start,
+    with_fields,
 )
 
 _MAIN = ("loc", "mean", "rate", "p", "probs", "scale")  # what a formula explains by default
-_START_SHARE = 0.5
 _LINKED = "linked"  # stands in the family for a parameter, so that it is not estimated
 
 
@@ -148,7 +147,7 @@ class Regression(Wrapper):
                     intercepts.get(name), offsets.get(name), exposures.get(name),
                 )
             )  # fmt: skip
-        self.family = _with_fields(family, dict.fromkeys(linked, _LINKED))
+        self.family = with_fields(family, dict.fromkeys(linked, _LINKED))
         self.response = tuple(response) if isinstance(response, list) else response
         self.predictors = tuple(predictors)
         self.constants = tuple((n, str(c)) for n, c in covariates.items() if n not in linked)
@@ -200,7 +199,7 @@ class Regression(Wrapper):
 
     def _family_at(self, values: Mapping[str, Any], row: Row) -> Model:
         constants = {name: per_row(column, row) for name, column in self.constants}
-        return _with_fields(self.family, {**values, **constants})
+        return with_fields(self.family, {**values, **constants})
 
     def given(self, row: Row) -> Model:
         return given(self._family_at(self._values(self.linear_predictors(row)), row), row)
@@ -282,7 +281,7 @@ class Regression(Wrapper):
         count, gram, moments, squares = stats
         step = solve_normal_equations(gram, moments)
         scale = jnp.sqrt(jnp.maximum(squares - step @ moments, 0) / count)
-        family = _with_fields(self.family, {"scale": scale})
+        family = with_fields(self.family, {"scale": scale})
         return self.replace(family=family, coef={"loc": self.coef["loc"] + step})
 
     def element_labels(self) -> Mapping[str, Sequence[str]]:
@@ -343,7 +342,7 @@ class Regression(Wrapper):
         model, table = _with_covariates(model, table, name)
         if not innermost(self).defines("prepare_data"):
             return model, table
-        unset = model.replace(family=_with_fields(self.family, dict.fromkeys(self.coef)))
+        unset = model.replace(family=with_fields(self.family, dict.fromkeys(self.coef)))
         model, table = Wrapper.prepare_data(unset, table, name)
         if (
             isinstance(family := innermost(self), Categorical)
@@ -356,85 +355,11 @@ class Regression(Wrapper):
             p if found.get(p.name) is None else dataclasses.replace(p, shape=found[p.name].shape)
             for p in model.predictors
         ]
-        family = _with_fields(model.family, dict.fromkeys(self.coef, _LINKED))
+        family = with_fields(model.family, dict.fromkeys(self.coef, _LINKED))
         return model.replace(family=family, predictors=tuple(predictors)), table
 
     def response_start(self, responses: Data, data: Data, key: Key) -> Self:
-        model = self._fixed_start(responses, data, key)
-        if not self.varying:
-            return model
-        starts = {name: model._started(name, responses, data) for name in self._parts}
-        return model.replace(varying=starts)
-
-    def _started(self, factor: str, responses: Data, data: Data) -> Varying:
-        """A random term whose spread is a share of what one row can tell of the predictor."""
-        part = self._parts[factor]
-        intercept = part.replace(predictor=dataclasses.replace(part.predictor, columns=()))
-
-        def loglik(shift: Array) -> Array:
-            shifted = intercept.replace(value=jnp.full(len(intercept.terms), shift))
-            model = self.replace(varying={factor: shifted})
-            return jnp.mean(jax.vmap(model._log_prob_of)(responses, data))
-
-        set_all = all(x is not None for x in params_of(self.replace(varying=None)).values())
-        information = jnp.abs(jax.jacfwd(jax.jacfwd(loglik))(0.0)) if set_all else jnp.ones(())
-        usable = jnp.isfinite(information) & (information > 0)
-        return part.starting(data, _START_SHARE / jnp.sqrt(jnp.where(usable, information, 1)))
-
-    def _fixed_start(self, responses: Data, data: Data, key: Key) -> Self:
-        """The family's own start for every row; or least squares for a location, if better."""
-        designs = {p.name: jax.vmap(p.covariates)(data) for p in self.predictors}
-        points = points_of(responses)
-        flat = self._flat_start(responses, data, designs, key)
-        location = next((p for p in self.predictors if p.constraint == real), None)
-        if not (
-            location is not None
-            and location.link == LINKS["identity"]
-            and flat.coef[location.name].ndim == 1
-            and getattr(points, "ndim", 0) == 1
-            and all(value is not None for value in params_of(flat.replace(varying=None)).values())
-        ):
-            return flat
-        x = designs[location.name]
-        target = points - jax.vmap(lambda row: location.shift(row) + 0.0)(data)
-        slopes = solve_normal_equations(x.T @ x, x.T @ target)
-        centred = self.replace(
-            predictors=tuple(
-                dataclasses.replace(p, offset=None) if p is location else p for p in self.predictors
-            )
-        )._flat_start(target - x @ slopes, data, designs, key)
-        sloped = centred.replace(
-            predictors=self.predictors,
-            coef=centred.coef | {location.name: centred.coef[location.name] + slopes},
-        )
-        height = lambda model: jnp.sum(jax.vmap(model._log_prob_of)(responses, data))
-        better = height(sloped) > jnp.nan_to_num(height(flat), nan=-jnp.inf)
-        pick = lambda a, b: jnp.where(better, a, b) if eqx.is_array(a) else a
-        return jax.tree.map(pick, sloped, flat)
-
-    def _flat_start(
-        self, responses: Data, data: Data, designs: Mapping[str, Array], key: Key
-    ) -> Self:
-        family = start(self._family_at(dict.fromkeys(self.coef), data), responses, data, key)
-        found, coef = {field.name: leaf for field, leaf in fields_of(family)}, {}
-        for p in self.predictors:
-            value, x = found[p.name], designs[p.name]
-            if value is None:
-                count = int(p.constraint.independent(p.shape).sum())
-                value = p.constraint.constrain(jnp.zeros(count), p.shape)
-            level = p.link.link(jnp.asarray(value, float))
-            if p.offset or p.exposure:
-                shift = jax.vmap(p.shift)(data)
-                in_logs = jax.nn.logsumexp(shift) - np.log(len(x))
-                level -= in_logs if p.link == LINKS["log"] else jnp.mean(shift)
-            if p.labels[:1] == ("Intercept",):
-                one: Any = np.eye(x.shape[1])[0]
-            else:
-                one = solve_normal_equations(x.T @ x, jnp.sum(x, 0))
-            coef[p.name] = jnp.where(jnp.isfinite(level), level, 0)[..., None] * one
-        before = {field.name: leaf for field, leaf in fields_of(self.family)}
-        restored = {name: before[name] for name in (*coef, *dict(self.constants))}
-        return self.replace(family=_with_fields(family, restored), coef=coef)
+        return starting(self, responses, data, key)
 
 
 def _with_predictors(model: Model, predictors: Sequence[Predictor]) -> Any:
@@ -465,12 +390,6 @@ def _with_covariates(model: Model, table: Table, name: Response) -> tuple[Any, T
             model = model if own is None else model.replace(learned=learned | {p.name: own})
         predictors.append(p if p.is_formula else p.shaped(table, rows))
     return _with_predictors(model, predictors), table
-
-
-def _with_fields(model: Model, values: Mapping[str, Any]) -> Model:
-    """The model with these leaves replaced, whether or not they are parameters now."""
-    leaves = [values.get(field.name, leaf) for field, leaf in fields_of(model)]
-    return jax.tree.unflatten(jax.tree.structure(model, is_leaf=lambda x: x is None), leaves)
 
 
 def _main(names: Sequence[str], subject: str) -> str:

@@ -102,7 +102,7 @@ def _distinct(keys: np.ndarray) -> np.ndarray:
     return keys[np.diff(keys, prepend=-1) > 0]
 
 
-def _pays(left: float, chosen: float, updates: float) -> bool:
+def _pays(left: Any, chosen: Any, updates: Any) -> bool:
     """Whether a stage saves more of a dense factorisation than it costs."""
     saved = (float(left) ** 3 - float(left - chosen) ** 3) / 6
     if chosen >= _STALLED * left:
