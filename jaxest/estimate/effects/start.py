@@ -63,7 +63,7 @@ def pooled_start(run: Run) -> Solution | None:
     if not unset.all():
         free = np.where(unset, free, run.map(_own_coordinates, run.numbers(), None))
     scanned = np.flatnonzero(unseen.any(0) & _has_magnitude(layout))
-    for k in np.tile(scanned, min(len(scanned), 2)):
+    for k in scanned.tolist() * min(len(scanned), 2):
         free[:, k] = np.where(unseen[:, k], _scanned(run, free, k), free[:, k])
     bad = among(found.reason, Reason.BAD_DATA, Reason.BAD_START)
     start = restarted(found, free)
@@ -80,7 +80,7 @@ def hidden_parameters(batch: Batch[Problem]) -> tuple[list[str], Any]:
     columns = tuple(np.concatenate([x[rows], scaled(x[rows])]) for x in problem.columns)
     probe = problem.replace(columns=columns, weights=None, length=None, penalties=())
     with batch.compiling_for(0):
-        slopes, centres = call(_slopes, probe, scatter(layout.free_size, 0))
+        slopes, centres = map(np.asarray, call(_slopes, probe, scatter(layout.free_size, 0)))
     felt = (np.abs(slopes) > _UNFELT).any(0) | np.isnan(slopes).all(0)
     names = [name for k, name in enumerate(layout.slots) if not felt[layout.owners[1] == k].any()]
     return names if felt.any() else [], centres
@@ -97,7 +97,7 @@ def _pooled(batch: Batch[Problem], hidden: list[str], centres: Any) -> Batch[Pro
 
     def pool(problem: Problem) -> Problem:
         rows = problem.pooled()
-        values = np.where(np.isnan(rows.values), centres, rows.values)
+        values = np.where(np.isnan(np.asarray(rows.values)), centres, rows.values)
         return rows.replace(values=values, form=rows.form.holding(tuple(hidden)), penalties=())
 
     groups = tuple(map(pool, batch.groups))
