@@ -26,6 +26,7 @@ LONG_FILES = ("test_as_installed.py", "test_docs.py", "test_calibration.py", "te
 # The search doubles what a fit compiles, and these files test other things. See --searching.
 ONE_CLIMB = re.compile(
     r"tests/(core|models|inference|jaxpr)/|test_(verdict|valleys|corpus|stale_code)"
+    r"|estimate/test_(groups|restrictions)"
 )
 # Compiling a large batch whole takes seconds, and these files test other things. See --optimised.
 HOSTED = re.compile(r"tests/(bayes|checking|core|effects|inference|models|storage)/")

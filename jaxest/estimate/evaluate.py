@@ -54,7 +54,7 @@ def _expand_part(problem: Problem, stride: Stride, shared: tuple[Array, Array]) 
     return problem.expand(*shared, stride=stride)
 
 
-def objectives(problem: Problems, points: Any) -> Any:
+def objectives(problem: Problems, points: Any, _: None = None) -> Any:
     """The objective at each of a stack of points."""
     if isinstance(problem, Problem):
         return lax.map(lambda free: problem.objective(problem.params(free)), points)

@@ -19,13 +19,6 @@ FORMULA = "y ~ x + kind"
 POISSON = jx.Regression(jx.Poisson(), FORMULA)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _one_climb():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxest.estimate.mle.searched", lambda *_: None)
-        yield
-
-
 @pytest.fixture(scope="module")
 def table():
     rng = np.random.default_rng(0)

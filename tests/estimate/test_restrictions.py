@@ -14,13 +14,6 @@ X = np.random.default_rng(0).normal(4, 2, 30)
 HALF = {"scale": lambda m: m.loc / 2}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _one_climb():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxest.estimate.mle.searched", lambda *_: None)
-        yield
-
-
 @pytest.fixture(scope="module")
 def tied():
     return jx.mle(jx.Normal(), X, tied=HALF)

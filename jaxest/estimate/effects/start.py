@@ -18,7 +18,7 @@ from jaxest._runtime.tracing import tracing
 from jaxest.core.effects.problem import Mixed
 from jaxest.core.layout import Layout
 from jaxest.core.problem import Problem
-from jaxest.estimate.driver import Problems, drive
+from jaxest.estimate.driver import drive
 from jaxest.estimate.effects.accuracy import foresee_error
 from jaxest.estimate.evaluate import foresee_fit, objectives
 from jaxest.estimate.pipeline import Run
@@ -113,10 +113,6 @@ def _own_coordinates(problem: Problem, *_: object) -> Array:
     return problem.layout.unconstrain(problem.values)
 
 
-def _heights(problem: Problems, points: np.ndarray, _: None) -> np.ndarray:
-    return objectives(problem, points)
-
-
 def _has_magnitude(layout: Layout) -> np.ndarray:
     """The coordinates that may be a scale or its logarithm, and not a correlation, say."""
     alone = np.array([slot.constraint.elementwise for slot in layout.slots.values()])
@@ -129,7 +125,7 @@ def _scanned(run: Run, free: np.ndarray, k: int) -> np.ndarray:
     for magnitudes in _MAGNITUDES:
         points = np.repeat(free[:, None], len(magnitudes), 1)
         points[..., k] = magnitudes
-        heights = drive(_heights, run.batch, run.members, points, None, scale=run.scale)
+        heights = drive(objectives, run.batch, run.members, points, None, scale=run.scale)
         heights = np.where(np.isfinite(heights), heights, -np.inf)
         good = heights >= heights.max(1, keepdims=True) - _TOLERATED
         lowest, highest = good.argmax(1), -1 - good[:, ::-1].argmax(1)

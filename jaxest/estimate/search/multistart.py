@@ -48,10 +48,6 @@ class Finalists(NamedTuple):
     higher: Any
 
 
-def _heights(problem: Problems, points: Any, _: None) -> Any:
-    return objectives(problem, points)
-
-
 def _curvature(problem: Problems, each: tuple[Any, Any], _: None) -> Any:
     return expansion(problem, None, *each).curvature
 
@@ -88,7 +84,7 @@ class Multistart:
     def concave(self, datasets: np.ndarray, own: Solution) -> Any:
         """Which of the datasets have a regular maximum that is evidently the only one."""
         batch, members, scale = self._sample(datasets, ROUNDS[0].rows)
-        score = lambda points: drive(_heights, batch, members, points, None, scale=scale)
+        score = lambda points: drive(objectives, batch, members, points, None, scale=scale)
         concave = (own.reason == Reason.PEAK) & along_axes(own, score)
         if not (self.unset.any() and (tracing() or concave.any())):
             return concave
@@ -172,7 +168,7 @@ class Multistart:
         fresh = best_draws(
             layout,
             Scales.of(values, xp.where(peak, last.free, last.origin), self._units),
-            lambda points: drive(_heights, batch, members, points, None, scale=scale),
+            lambda points: drive(objectives, batch, members, points, None, scale=scale),
             last.origin[:, 0], varied, plan.generations, self._random(1 + number),
         )  # fmt: skip
         width = last.reason.shape[1] + plan.starts
