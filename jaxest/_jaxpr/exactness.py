@@ -54,6 +54,7 @@ _KEEPS_POSITIVE = {
     "add", "mul", "div", "sqrt", "reduce_sum", "reduce_prod", "cumsum", "dot_general",
     "broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "concatenate", "stack",
 }  # fmt: skip
+_PERIODIC = {"sin", "cos"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _CONTROL_FLOW = {"scan", "while", "cond", "remat2", "checkpoint"}
 
@@ -98,7 +99,8 @@ def _propagate(closed: Any, arguments: list[_Value], of_outputs: Need) -> list[N
         need = max([least, *(value.need for value in outputs)])
         if need == Need.EXACT_DATA and not generic:
             need = Need.EXACT
-        found.append(need)
+        # Only JAX's own reduction suits data far beyond a period, where rounding has no part.
+        found.append(Need.EXACT if equation.primitive.name in _PERIODIC and not generic else need)
         if need != Need.NOTHING:
             for value, asked in zip(inputs, _asks(equation, inputs, need, generic), strict=False):
                 ask(value, asked)

@@ -1,33 +1,123 @@
-"""Do once, before a loop, the part of its body that never changes. XLA on a CPU does not."""
+"""Do once, before a loop, the part of its body that never changes. XLA on a CPU does not.
 
-from collections.abc import Callable
+So what depends only on the data is computed once for a fit, whole sums included.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
-import jax
-from jax import Array
-from jax.extend.core import JaxprEqn
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from jaxest._jaxpr.jaxprs import apply, run
+from jaxest._jaxpr.fusion import with_barriers
+from jaxest._jaxpr.jaxprs import reads
 
 # These cost nothing where they are used, and memory anywhere else.
 _FREE = {"broadcast_in_dim", "iota", "reshape", "squeeze"}
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
-def hoisted(fn: Callable[[Array], Any], example: Array) -> Callable[[Array], Any]:
-    """`fn`, with the operations that do not depend on its argument carried out now."""
-    closed, shapes = jax.make_jaxpr(fn, return_shape=True)(example)
-    results: list[list[Any] | None] = []
+def hoisted(closed: Any) -> Any:
+    """A closed jaxpr of the same function. It has lost its own derivative rules."""
+    program = _Program()
+    inputs = [Var(v.aval) for v in closed.jaxpr.invars]
+    outputs = program.walk(closed, inputs)
+    equations, _ = program.leave(outputs)
+    constants, values = list(program.constants), list(program.constants.values())
+    return ClosedJaxpr(_like(closed, constants, inputs, outputs, equations), values)
 
-    def ahead(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[Any]:
-        outputs = [None] * len(equation.outvars) if any(varying) else apply(equation, inputs)
-        results.append(None if any(varying) or equation.primitive.name in _FREE else outputs)
+
+def _like(closed: Any, *parts: Any) -> Jaxpr:
+    names = closed.jaxpr.debug_info.with_unknown_names()
+    return Jaxpr(*parts, effects=closed.jaxpr.effects, debug_info=names)  # type: ignore[misc]
+
+
+class _Program:
+    """Equations by the depth of their loop. Each stands as far out as its inputs allow."""
+
+    def __init__(self) -> None:
+        self.loops: list[list[JaxprEqn]] = [[]]
+        self.depths: dict[Var, int] = {}
+        self.constants: dict[Var, Any] = {}
+        self.free: dict[Var, JaxprEqn] = {}  # repeated wherever they are read
+        self.known: dict[Any, list[Var]] = {}
+
+    def walk(self, closed: Any, inputs: Sequence[Any]) -> list[Any]:
+        jaxpr = closed.jaxpr
+        names = dict(zip(jaxpr.invars, inputs, strict=True))
+        for old, value in zip(jaxpr.constvars, closed.consts, strict=True):
+            self.constants[names.setdefault(old, Var(old.aval))] = value
+        renamed = lambda atoms: [x if isinstance(x, Literal) else names[x] for x in atoms]
+        for equation in jaxpr.eqns:
+            name, given = equation.primitive.name, renamed(equation.invars)
+            if name in _CALLS:
+                results = self.walk(equation.params[_CALLS[name]], given)
+            elif name == "while":
+                results = self._loop(equation, given)
+            else:
+                results = self._once(equation, given)
+            names.update(zip(equation.outvars, results, strict=True))
+        return renamed(jaxpr.outvars)
+
+    def leave(self, outputs: Sequence[Any]) -> tuple[list[JaxprEqn], list[Var]]:
+        """End the innermost loop: the equations that `outputs` need, and what those read."""
+        needed = dict.fromkeys(x for x in outputs if not isinstance(x, Literal))
+        kept = []
+        for equation in reversed(self.loops.pop()):
+            if equation.effects or any(v in needed for v in equation.outvars):
+                kept.append(equation)
+                needed.update(dict.fromkeys(reads(equation)))
+        outer = lambda v: self.depths.get(v, 0) < len(self.loops)
+        for v, equation in reversed(self.free.items()):
+            if v in needed and outer(v):
+                kept.append(equation)
+                del needed[v]
+                needed.update(dict.fromkeys(reads(equation)))
+        return with_barriers(kept[::-1], outputs), list(filter(outer, needed))
+
+    def _once(self, equation: JaxprEqn, inputs: list[Any]) -> list[Var]:
+        """Equal operations are done once, so that their uses can be counted."""
+        name, params = equation.primitive.name, equation.params
+        if name == "scan":
+            params = params | {"jaxpr": hoisted(params["jaxpr"])}
+        elif name == "cond":
+            params = params | {"branches": tuple(map(hoisted, params["branches"]))}
+        key = equation.primitive, *params.items(), *map(_identity, inputs)
+        if equation.effects or key not in self.known:
+            self.known[key] = self._add(equation, inputs, params)
+        return self.known[key]
+
+    def _add(self, equation: JaxprEqn, inputs: list[Any], params: dict[str, Any]) -> list[Var]:
+        outputs = [Var(v.aval) for v in equation.outvars]
+        new = equation.replace(inputs, outputs, params=params)
+        depths = [self.depths.get(v, 0) for v in reads(new)]
+        depth = len(self.loops) - 1 if new.effects else max(depths, default=0)
+        self.loops[depth].append(new)
+        self.depths.update(dict.fromkeys(outputs, depth))
+        constant = all(v in self.free and _is_constant(self.free, v) for v in reads(new))
+        if len(outputs) == 1 and not new.effects and (new.primitive.name in _FREE or constant):
+            self.free[outputs[0]] = new
         return outputs
 
-    run(closed, [None], [True], ahead)
+    def _loop(self, equation: JaxprEqn, inputs: list[Any]) -> list[Var]:
+        params, given, captured = dict(equation.params), iter(inputs), []
+        for part in ("cond", "body"):
+            closed = params[f"{part}_jaxpr"]
+            fixed = [next(given) for _ in range(params[f"{part}_nconsts"])]
+            state = [Var(v.aval) for v in closed.jaxpr.invars[len(fixed) :]]
+            self.depths.update(dict.fromkeys(state, len(self.loops)))
+            self.loops.append([])
+            outputs = self.walk(closed, fixed + state)
+            equations, outer = self.leave(outputs)
+            jaxpr = _like(closed, [], outer + state, outputs, equations)
+            params |= {f"{part}_jaxpr": ClosedJaxpr(jaxpr, []), f"{part}_nconsts": len(outer)}
+            captured += outer
+        return self._add(equation, [*captured, *given], params)
 
-    def rest(x: Array) -> Any:
-        done = iter(results)
-        rule = lambda equation, inputs, _: next(done) or apply(equation, inputs)
-        return jax.tree.unflatten(jax.tree.structure(shapes), run(closed, [x], [True], rule))
 
-    return rest
+def _is_constant(free: dict[Var, JaxprEqn], v: Var) -> bool:
+    return v in free and all(_is_constant(free, x) for x in reads(free[v]))
+
+
+def _identity(x: Any) -> Any:
+    return (x.aval, np.asarray(x.val).tobytes()) if isinstance(x, Literal) else x

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 # A rule gets an equation, its inputs and which of them vary; it returns the outputs.
@@ -29,6 +29,11 @@ def name_of(equation: JaxprEqn) -> str:
     if equation.primitive.name == "custom_jvp_call":
         return str(equation.params["call_jaxpr"].jaxpr.debug_info.func_name)
     return equation.primitive.name
+
+
+def reads(equation: JaxprEqn) -> list[Var]:
+    """The distinct variables among an equation's inputs."""
+    return list(dict.fromkeys(v for v in equation.invars if not isinstance(v, Literal)))
 
 
 def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
@@ -115,6 +120,12 @@ def _run(
             varies = [any(varies)] * len(values)
         known.update(zip(equation.outvars, zip(values, varies, strict=True), strict=True))
     return read(jaxpr.outvars)
+
+
+def dependent_outputs(fn: Callable[[Any], list[Any]], x: Any) -> list[Any]:
+    """`fn(x)`, with None for the results that do not depend on `x`."""
+    outputs, varying = _run(jax.make_jaxpr(fn)(x), [x], [True], lambda e, v, _: apply(e, v))
+    return [value if varies else None for value, varies in zip(outputs, varying, strict=True)]
 
 
 def enter_custom_jvp(

@@ -1,4 +1,4 @@
-"""Logarithms, powers, log gamma and erf, in forms that a CPU can vectorise.
+"""Powers, log gamma, erf, sines and cosines, in forms that a CPU can vectorise.
 
 For doubles XLA calls the C library one element at a time, which is most of the cost of a typical
 likelihood. These versions are plain arithmetic, accurate to a few ulps. They stand in only where
@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxest._jaxpr.exactness import Need, is_seamless, needs
 from jaxest._jaxpr.jaxprs import Planned, Rule, enter_custom_jvp, rewrite
-from jaxest._jaxpr.quotients import as_log, as_power, operands, quotient_rule
+from jaxest._jaxpr.quotients import as_power, operands, quotient_rule, sound_log
 from jaxest.special.elementary import LOG_ROOT_TWO_PI, horner
 from jaxest.special.gamma import stirling_error_beyond_one
 from jaxest.special.rules import piecewise, seamless
@@ -32,6 +32,14 @@ _POWER_ERROR = 2.0**-50  # a bound on the relative error of an ordinary power
 _LGAMMA_OVERFLOWS = 2.556e305
 _ARTANH = [2 / k for k in range(1, 23, 2)]
 _SINC = [(-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(11)]
+_HALF_PI = (
+    1.5707963109016418,
+    1.5893254712295857e-08,
+    6.123233932053594e-17,
+    6.36831716351095e-25,
+)  # short parts
+_SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(9)]
+_COSINE = [(-1) ** k / math.factorial(2 * k) for k in range(9)]
 _ERF = [2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(13)]
 
 
@@ -42,35 +50,6 @@ def _decompose(x: Array) -> tuple[Array, Array]:
     mantissa = lax.bitcast_convert_type(bits - (exponent << 52), jnp.float64)
     magic = int(np.float64(_MAGIC).view(np.int64))
     return mantissa, lax.bitcast_convert_type(exponent + magic, jnp.float64) - _MAGIC
-
-
-def _log(x: Array, remainder: Any = None) -> Array:
-    """log(x + remainder), where the remainder is below x's rounding error."""
-    mantissa, scale = _decompose(x)
-    # log m = 2 artanh(s) with s = (m - 1) / (m + 1), and |s| < 0.172.
-    above, below = mantissa - 1, mantissa + 1
-    series = horner(_ARTANH[:-1], (above / below) ** 2)
-    top = scale * math.log(2) * below + above * series
-    if remainder is not None:
-        top = jnp.where(
-            x == 1, 2 * remainder, top + jnp.where(x < 2, remainder * below * (2 - x), 0)
-        )
-    top = jnp.where(
-        (x > 0) & (x < jnp.inf), top, jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan))
-    )
-    # Ending on a division stops XLA from copying all this into each consumer.
-    return top / jnp.where(x > 0, below, 1)
-
-
-@as_log
-def log(x: Array) -> Array:
-    return _log(x)
-
-
-@functools.partial(as_log, offset=1)
-def log1p(x: Array) -> Array:
-    total = jnp.maximum(1 + x, -1)  # the maximum keeps (1 + x) - 1 from being simplified to x
-    return _log(total, x - (total - 1))
 
 
 def _shortened(x: Array, bits: int) -> Array:
@@ -93,7 +72,7 @@ def _log_less(x: Array, head: Array) -> Array:
 
 
 def _log_of_power(x: Array, y: Array) -> Array:
-    return jnp.where((y == 0) | (jnp.abs(x) == 1), 0, y * log(jnp.abs(x)))
+    return jnp.where((y == 0) | (jnp.abs(x) == 1), 0, y * jnp.log(jnp.abs(x)))
 
 
 def _signed(size: Array, x: Array, y: Array) -> Array:
@@ -104,18 +83,12 @@ def _signed(size: Array, x: Array, y: Array) -> Array:
     return size / jnp.where((x < 0) & (x > -jnp.inf) & ~whole, jnp.nan, sign)
 
 
-@functools.partial(as_power, log=log)
-def _rough_power(x: Array, y: Array) -> Array:
-    """x ** y to a few ulps times its logarithm, which is what rounding y - 1 costs any slope."""
-    return _signed(jnp.exp(_log_of_power(x, y)), x, y)
-
-
-@functools.partial(as_power, log=log, in_slopes=_rough_power)
+@functools.partial(as_power, log=sound_log)
 def power(x: Array, y: Array) -> Array:
     """x ** y. A result that fits in 44 bits, such as 2 ** 3, is exact."""
     # The exponential magnifies the rounding of its argument, so what that lost is put back.
     rounded = _log_of_power(x, y)
-    head, short = _shortened(log(jnp.abs(x)), _HALF_BITS), _shortened(y, _HALF_BITS)
+    head, short = _shortened(jnp.log(jnp.abs(x)), _HALF_BITS), _shortened(y, _HALF_BITS)
     lost = (short * head - rounded) + ((y - short) * head + y * _log_less(jnp.abs(x), head))
     rough = jnp.exp(rounded)
     size = rough * jnp.where(jnp.abs(lost) < 1, 1 + lost, 1)
@@ -142,8 +115,8 @@ def _sine(x: Array) -> Array:
 @piecewise
 def lgamma(x: Array) -> Array:
     w = _shifted(x)
-    main = (w - 0.5) * log(w) - w + LOG_ROOT_TWO_PI + stirling_error_beyond_one(1 / w)
-    value = jnp.where(x < 0, -main, main) - log(_sine(x))
+    main = (w - 0.5) * sound_log(w) - w + LOG_ROOT_TWO_PI + stirling_error_beyond_one(1 / w)
+    value = jnp.where(x < 0, -main, main) - sound_log(_sine(x))
     value -= jnp.where((x == 1) | (x == 2), lax.stop_gradient(value), 0)  # the slopes remain
     return jnp.where(jnp.abs(x) > _LGAMMA_OVERFLOWS, jnp.inf, value)
 
@@ -155,12 +128,31 @@ def erf(x: Array) -> Array:
 
 
 erf.defjvps(lambda dx, _, x: dx * (_ERF[0] * jnp.exp(-x * x)))
+
+
+def _sine_at(x: Array, quarter_turns: int) -> Array:
+    """sin(x + quarter_turns * pi / 2)."""
+    turns = jnp.round(x * (2 / math.pi))
+    high, rest = _shortened(turns, _HALF_BITS), x
+    for piece in _HALF_PI:
+        rest = (rest - high * piece) - (turns - high) * piece
+    rest = jnp.clip(rest, -1, 1)  # where the spacing of floats exceeds a turn
+    quadrant = turns - 4 * jnp.floor(turns / 4) + quarter_turns
+    square, odd = rest * rest, (quadrant == 1) | (quadrant == 3)
+    value = jnp.where(odd, horner(_COSINE, square), rest * horner(_SINE, square))
+    return jnp.where((quadrant == 2) | (quadrant == 3), -value, value)
+
+
+sin = seamless(functools.partial(_sine_at, quarter_turns=0))
+cos = seamless(functools.partial(_sine_at, quarter_turns=1))
+sin.defjvps(lambda dx, _, x: dx * cos(x))
+cos.defjvps(lambda dx, _, x: dx * -sin(x))
 _REPLACEMENTS: dict[str, Any] = {
-    "log": log,
-    "log1p": log1p,
     "pow": power,
     "lgamma": lgamma,
     "erf": erf,
+    "sin": sin,
+    "cos": cos,
 }
 
 
@@ -177,7 +169,7 @@ def _fast(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[An
             equation, inputs, varying, _fast if is_seamless(equation) else _inner
         )
     double = lambda x: jax.typeof(x).dtype == jnp.float64
-    if any(varying) and name in _REPLACEMENTS and all(map(double, inputs)):
+    if (any(varying) or name == "lgamma") and name in _REPLACEMENTS and all(map(double, inputs)):
         return [_REPLACEMENTS[name](*operands(equation, inputs))]
     return quotient_rule(equation, inputs, varying)
 

@@ -12,7 +12,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
+from jaxest._jaxpr.hoisting import hoisted
 from jaxest._runtime.code import afresh, check_code, fingerprint_of
 from jaxest._runtime.mesh import on_host
 from jaxest._runtime.settings import current_settings, standard
@@ -97,10 +99,19 @@ def _compile(
         jax.ShapeDtypeStruct(shape, dtype, sharding=sharding, weak_type=weak)
         for shape, dtype, weak, sharding in kinds
     ]
-    flat = functools.wraps(kernel)(lambda *leaves: kernel(*structure.unflatten(leaves)))
+    plain = lambda *leaves: kernel(*structure.unflatten(leaves))
+    flat = functools.wraps(kernel)(plain if quickly else _rearranged(plain))
     del flat.__wrapped__
     options = _COMPILER_OPTIONS | (_QUICK_OPTIONS if quickly else {})
     return _compilers.submit(_built, jax.jit(flat).lower(*shapes), options)
+
+
+def _rearranged(kernel: Kernel) -> Kernel:
+    def rearranged(*leaves: Any) -> Any:
+        closed, shapes = jax.make_jaxpr(kernel, return_shape=True)(*leaves)
+        return jax.tree.structure(shapes).unflatten(jaxpr_as_fun(hoisted(closed))(*leaves))
+
+    return rearranged
 
 
 def _built(lowered: Any, options: dict[str, Any]) -> Kernel:

@@ -147,7 +147,8 @@ def run_items(
     place = lambda x, d: x if only_cpu and np.size(x) < _SMALL else jax.device_put(x, d)
     shared = [[place(x, d) if i is None else None for x, i in pairs] for d in devices]
     least = lanes * (_BRIEF_WORK // (lanes * load.work)) if repeated else 0
-    stride = min(chunk, max(lanes * -(-size // (lanes * 2 * threads)), least))
+    rounds = max(-(-size // (chunk * threads)), 2)  # so that the threads end together
+    stride = min(chunk, max(lanes * -(-size // (lanes * rounds * threads)), least))
     firsts = range(0, size, stride)
 
     def arguments(first: int) -> list[Any]:

@@ -110,7 +110,7 @@ class Problem(HoldsCode):
     @property
     def block(self) -> int:
         """The number of rows that are evaluated together."""
-        return self._block(self._least_rows)
+        return self._block(self.least_rows)
 
     @property
     def blocks(self) -> int:
@@ -129,7 +129,7 @@ class Problem(HoldsCode):
         return rows * max(form.row_cost, form.row_work) * (self.layout.free_size + 1)
 
     @property
-    def _least_rows(self) -> int:
+    def least_rows(self) -> int:
         """Each block adds to a whole Hessian, so with many parameters it needs more rows."""
         return min(max(self.layout.free_size, 64), 512)
 
@@ -279,8 +279,11 @@ class Problem(HoldsCode):
         stride: Stride | None = None,
     ) -> Local:
         """The objective's quadratic model along `basis`, by default in free coordinates."""
-        parts, mode = [self._expand_loglik(point, basis, chart, stride)], self.form.mode
-        chart = chart or self.params
+        return self.penalised(self._expand_loglik(point, basis, chart, stride), point, basis, chart)
+
+    def penalised(self, loglik: Local, point: Array, basis: Array, chart: Any = None) -> Local:
+        """The objective's quadratic model, given that of the log-likelihood."""
+        parts, mode, chart = [loglik], self.form.mode, chart or self.params
         for term in self.penalties:
             own = "forward" if (term.mode, mode) == ("mixed", "forward") else term.mode
             parts.append(expand(self._along(term, chart), point, basis, own))
@@ -290,7 +293,7 @@ class Problem(HoldsCode):
         chart, mode = chart or self.params, self.form.mode
         about = lambda fn: differentiate(lambda u: fn(chart(u)), point, basis, mode, self.width)
         part = lambda *block: about(lambda params: self.block_loglik(params, *block))
-        return projected(self.total(part, stride, self._least_rows), basis, mode)
+        return projected(self.total(part, stride, self.least_rows), basis, mode)
 
     def _along(self, term: Penalty, chart: Callable[[Array], Params]) -> Callable[[Array], Array]:
         return lambda u: term(params := chart(u), self.model(params))

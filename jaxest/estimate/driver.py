@@ -75,6 +75,11 @@ def _suits_host(batch: Batch[Problem], count: int) -> bool:
     )
 
 
+def is_hosted(batch: Batch[Problem], count: int) -> bool:
+    """Whether the host drives `count` items."""
+    return _suits_host(batch, count)
+
+
 def is_small(batch: Batch[Problem], count: int) -> bool:
     """Whether the host drives `count` items of one dataset through the kernels of a single fit."""
     alone = type(batch) is Batch and batch.is_one and count <= _ONE_BY_ONE

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest._runtime.kernels import foresee
+from jaxest._runtime.kernels import foresee, is_quick
 from jaxest._runtime.tracing import namespace
+from jaxest.core.gram import expand_loglik
 from jaxest.core.problem import Problem, Stride
 from jaxest.estimate.driver import Hosted, Problems
 from jaxest.optimize import thresholds as th
@@ -47,11 +48,13 @@ def expansion(problem: Problems, sampled: Any, point: Any, basis: Any) -> Local:
 
 def _expand(problem: Problem, each: tuple[Array, Array, Stride | None], _: None) -> Local:
     point, basis, stride = each
-    return problem.expand(point, basis, stride=stride)
+    if is_quick() or (loglik := expand_loglik(problem, point, basis, stride)) is None:
+        return problem.expand(point, basis, stride=stride)
+    return problem.penalised(loglik, point, basis)
 
 
 def _expand_part(problem: Problem, stride: Stride, shared: tuple[Array, Array]) -> Local:
-    return problem.expand(*shared, stride=stride)
+    return _expand(problem, (*shared, stride), None)
 
 
 def objectives(problem: Problems, points: Any, _: None = None) -> Any:

@@ -10,11 +10,12 @@ from jax import lax
 from jaxest._runtime.batch import Batch, take
 from jaxest._runtime.tracing import namespace, tracing
 from jaxest.core.problem import Problem
-from jaxest.estimate.driver import Procedure, drive, is_small
+from jaxest.estimate.driver import Procedure, drive, is_hosted, is_small
 from jaxest.estimate.evaluate import foresee_fit
 from jaxest.estimate.implicit import attach
 from jaxest.estimate.optima import Optima, standing
 from jaxest.estimate.optimiser import is_plain, optimise, optimise_without_hessian, relabel
+from jaxest.estimate.pilot import climb_from_pilot
 from jaxest.estimate.refine import refined
 from jaxest.estimate.search.highest import highest
 from jaxest.estimate.search.multistart import Multistart
@@ -120,16 +121,21 @@ class Run:
         if self.problem.layout.free_size and is_small(self.batch, self.scale):
             with self.batch.compiling_for(1):
                 foresee_fit(self._problems().groups[0], search is not None)
-        likely = search and search.unset.any()
-        if likely and not isinstance(start, Solution) and is_plain(self.problem, self.settings):
-            start = self.map(
-                begin, start, self.settings
-            )  # so that the search shares the next kernel
-        solution = self.drive(optimise, start)
+        solution = self._climb(search, start)
         if search is None:
             return self.finish(solution, like, relabelled)
         solution, self.optima = highest(self, search, solution, like, relabelled)
         return solution
+
+    def _climb(self, search: Multistart | None, start: Any) -> Solution:
+        if isinstance(start, Solution) or not is_plain(self.problem, self.settings):
+            return self.drive(optimise, start)
+        large = not (tracing() or is_hosted(self.batch, self.scale))
+        if large or (search and search.unset.any()):
+            start = self.map(begin, start, self.settings)  # so that all climbs share one kernel
+        if large and self.restarts == 1 and self.rule.alone:
+            return climb_from_pilot(self, search, start)
+        return self.drive(optimise, start)
 
     def _search(self) -> Multistart | None:
         if self.unset is None:

@@ -64,6 +64,9 @@ LOG_LEAP = 3.0  # a longer one in a logarithm is apt to land on a plateau
 # Attempts from one start
 PILOT_STRIDE, PILOT_BLOCKS = 16, 4  # a fit to every 16th block, if that leaves four, is a start
 PILOT_STEPS, PILOT_TOLERANCE = 30, 1e-2
+PILOT_SHARE = 16  # a batch with so many times its sample's datasets can start from their estimates
+PILOT_REACH = 2.0  # times the farthest of those estimates; beyond it a dataset is not like them
+STEPS_FROM_PILOT = 10
 SMOOTH_STREAK, SMOOTH_STEPS = 20, 60  # a plateau reached so smoothly and soon skipped no maximum
 NUDGE = 0.1  # relative; moves a coordinate that never had any curvature
 GAIN, TIE = 1e-6, 1e-9  # a rival end must gain the first; a maximum may even lose the second

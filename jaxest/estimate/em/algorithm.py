@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxest._jaxpr.hoisting import hoisted
 from jaxest._runtime.batch import put
 from jaxest._runtime.tracing import namespace, tracing
 from jaxest._types import Data, Fixed, Prior, Seed, Tied, Weights
@@ -75,7 +74,7 @@ def expect_and_maximise(problem: Problems, start: Solution | Array, plan: _Plan)
     mapping = Partial(lambda problem, values: problem.run(_em_step, values), problem)
     steps = among(solution.reason, Reason.UNFINISHED) * plan.max_steps
     orbit, trace = iterate(
-        hoisted(mapping, solution.values) if tracing() else mapping,
+        mapping,
         chart.from_free(solution.free) if plan.settings.restarts else solution.values,
         Stopping(steps, plan.least_gain, plan.patience),
         plan.trace_length,

@@ -9,7 +9,7 @@ import numpy as np
 from jaxest._runtime.batch import put, take
 from jaxest._runtime.tracing import namespace, tracing
 from jaxest.estimate.optima import REFUSED, Optima, outranks, standing
-from jaxest.estimate.search.multistart import BRIEF, Finalists, Multistart
+from jaxest.estimate.search.multistart import Finalists, Multistart
 from jaxest.estimate.search.rule import sample_size
 from jaxest.estimate.solution import Reason, Solution, among
 from jaxest.optimize import thresholds as th
@@ -60,12 +60,11 @@ def _explore(run: Run, search: Multistart, own: Solution) -> tuple[Any, Any, Fin
             starts[regular] = search.concave(datasets[regular], take(own, regular))
         if not len(rows := rows[starts[rows] == 0]):
             return False
-        ends = (search if thorough else brief).finalists(datasets[rows], take(own, rows))
+        ends = (search if thorough else search.brief).finalists(datasets[rows], take(own, rows))
         if thorough:
             searched, found = rows, ends
         return bool((ends.second if decides else ends.higher).any())
 
-    brief = dataclasses.replace(search, rounds=BRIEF)
     size = sample_size(run.problem.rows, th.SAMPLE_DATASETS[0] if decides else th.LOOKED_AT)
     run.rule.apply(examine, sound, decides & (own.reason != Reason.PEAK), size)
     return starts, searched, found

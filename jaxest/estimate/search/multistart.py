@@ -71,6 +71,11 @@ class Multistart:
         """A start that is set shows the parameters' scales already."""
         return units_of(self.batch) if self.unset.any() else None
 
+    @property
+    def brief(self) -> Multistart:
+        """The search for a batch's sample."""
+        return dataclasses.replace(self, rounds=BRIEF)
+
     def _random(self, use: int) -> np.random.Generator:
         return np.random.default_rng([*self.key.tolist(), use])
 

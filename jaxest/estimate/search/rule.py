@@ -31,6 +31,7 @@ class Rule:
         offers: Whether to look for a higher maximum than that of a start which was set.
         everyone: Whether regular fits are searched too. None until a sample has shown it.
         trial: Whether the call is to end once that is known.
+        alone: Whether no other call shares it, and so expects the same result of any chunk.
     """
 
     enabled: bool = True
@@ -38,6 +39,7 @@ class Rule:
     offers: bool = True
     everyone: bool | None = None
     trial: bool = False
+    alone: bool = False
 
     def end_trial(self) -> None:
         """Leave a call that has shown all that it was made for."""
@@ -48,7 +50,7 @@ class Rule:
         """Have each `sound` dataset that needs it examined. A sample of `size` decides for all."""
         rows = np.flatnonzero(sound)
         if self.everyone is None:
-            sample = rows[np.linspace(0, len(rows) - 1, min(size, len(rows))).astype(int)]
+            sample = sample_of(rows, size)
             few = len(rows) <= size and not self.trial
             self.everyone = few or (len(sample) > 0 and examine(sample, False))
         self.end_trial()
@@ -71,7 +73,7 @@ def following(rule: Rule) -> Iterator[None]:
 
 def current_rule() -> Rule:
     """The shared rule, or else a new one."""
-    return _shared.get() or Rule()
+    return _shared.get() or Rule(alone=True)
 
 
 def searched(problem: Problem, restarts: int, max_iter: int, rule: Rule) -> np.ndarray | None:
@@ -93,6 +95,11 @@ def searched(problem: Problem, restarts: int, max_iter: int, rule: Rule) -> np.n
     unset = np.array([name in layout.unset for name in layout.slots])[layout.owners[1]]
     unset |= rule.blind or restarts > 1
     return unset if unset.any() or (rule.offers and not tracing()) else None
+
+
+def sample_of(rows: np.ndarray, size: int) -> np.ndarray:
+    """At most `size` of the rows, evenly spread."""
+    return rows[np.linspace(0, len(rows) - 1, min(size, len(rows))).astype(int)]
 
 
 def sample_size(rows: int, least: int = th.SAMPLE_DATASETS[0]) -> int:

@@ -13,7 +13,7 @@ from jaxest._types import Data, Key, Numeric, Row, Stats, Values
 from jaxest.core.constraints import simplex
 from jaxest.core.latent.domains import Finite
 from jaxest.core.model import Model, param
-from jaxest.extend import apply, collected, in_order, is_frame, names_of, vectorised
+from jaxest.extend import apply, collected, in_order, is_frame, names_of
 from jaxest.models.hmm.recursions import log_sum, safe_log
 from jaxest.models.mixture import collapse as mixture_collapse
 from jaxest.models.mixture.arguments import as_components
@@ -108,7 +108,7 @@ class Mixture(Labelled):
         total = odds.sum(0)
         shares = odds * (weights / total)[None]
         # Reading `joint` here also keeps the exponential from overwriting it, one number at a time.
-        terms = jnp.where(top == -jnp.inf, joint[0], top + vectorised(jnp.log)(total))
+        terms = jnp.where(top == -jnp.inf, joint[0], top + jnp.log(total))
         return jnp.sum(weights * terms), (shares.sum(1), statistics(shares))
 
     def m_step(self, stats: Stats) -> Self:
