@@ -12,17 +12,24 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
-from jaxest._jaxpr.jaxprs import reads
+from jaxest._jaxpr.jaxprs import dependent_outputs, reads
 
 _PARAMETERS, _ROW = 1, 2
 
 
 class Predictors(NamedTuple):
-    """Each list has an entry for each predictor. The covariates of a shared number are None."""
+    """The parts of a row's log density. Each list has an entry for each predictor.
+
+    Attributes:
+        coefficients: Of the point; a number or a vector each.
+        covariates: Of a row; None where all rows share the predictor.
+        density: Of the predictors and a row. Shared values that have no derivative, such as
+            comparisons, are those at the point where the density was cut.
+    """
 
     coefficients: Callable[[Array], list[Array]]
-    covariates: Callable[[Sequence[Array]], list[Array | None]]
-    density: Callable[[Sequence[Array], Sequence[Array]], Array]  # of the predictors and the row
+    covariates: Callable[[Sequence[Array]], list[Any]]
+    density: Callable[[Sequence[Array], Sequence[Array]], Array]
 
 
 def predictors_of(fn: Callable[[Array, Any], Array], point: Array, row: Any) -> Predictors | None:
@@ -49,8 +56,6 @@ def predictors_of(fn: Callable[[Array, Any], Array], point: Array, row: Any) -> 
             continue
         needed.update(reads(equation))
         cut |= {v: (v, None) for v in reads(equation) if source(v) == _PARAMETERS}
-    if any(v.aval.shape for v in cut):
-        return None
 
     def part(inputs: list[Any], outputs: list[Any]) -> Callable[..., list[Array]]:
         wanted, kept = set(outputs) - set(inputs), []
@@ -61,18 +66,28 @@ def predictors_of(fn: Callable[[Array, Any], Array], point: Array, row: Any) -> 
         piece = jaxpr.replace(invars=inputs, outvars=outputs, eqns=kept[::-1])
         return jaxpr_as_fun(ClosedJaxpr(piece, closed.consts))
 
-    of_row = part(columns, [x for _, x in cut.values() if x is not None])
-    density = part([*cut, *columns], [result])
+    shared = part([free], [coefficients for coefficients, _ in cut.values()])
+    tangents = lambda step: jax.jvp(shared, (point,), (step,))[1]
+    moves = dependent_outputs(lambda step: list(map(_real, tangents(step), strict=True)), point)
+    cut = {v: pair for (v, pair), move in zip(cut.items(), moves, strict=True) if move is not None}
+    if any(v.aval.shape for v in cut):
+        return None
+    of_row = part([free, *columns], [x for _, x in cut.values() if x is not None])
+    density = part([*cut, free, *columns], [result])
 
-    def covariates(row: Sequence[Array]) -> list[Array | None]:
-        found = iter(of_row(*row))
+    def covariates(row: Sequence[Array]) -> list[Any]:
+        found = iter(of_row(point, *row))
         return [None if x is None else next(found) for _, x in cut.values()]
 
     return Predictors(
         part([free], [coefficients for coefficients, _ in cut.values()]),
         covariates,
-        lambda predictors, row: density(*predictors, *row)[0],
+        lambda predictors, row: density(*predictors, point, *row)[0],
     )
+
+
+def _real(tangent: Any) -> Any:
+    return 0.0 if tangent.dtype == jax.dtypes.float0 else tangent
 
 
 def _factors(equation: JaxprEqn, makers: dict[Any, JaxprEqn]) -> list[Any]:

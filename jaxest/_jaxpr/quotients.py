@@ -87,6 +87,12 @@ _divide = _with_terms(
     lambda da, _, a, b: da * _reciprocal(b, a),
     lambda db, quotient, a, b: -(db * _reciprocal(b, a)) * quotient,
 )
+# Where all rows share the divisor, its reciprocal is formed once.
+divide_by_shared = _with_terms(
+    lax.div,
+    lambda da, _, a, b: da * _reciprocal(b, b),
+    lambda db, quotient, a, b: -(db * _reciprocal(b, b)) * quotient,
+)
 sound_log = _as_log(lax.log)
 _power = as_power(lax.pow, sound_log)
 _SOUND = {"div": _divide, "log": sound_log, "log1p": _as_log(lax.log1p, 1)}

@@ -17,11 +17,11 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jaxest._jaxpr.exactness import Need, is_seamless, needs
-from jaxest._jaxpr.jaxprs import Planned, Rule, enter_custom_jvp, rewrite
-from jaxest._jaxpr.quotients import as_power, operands, quotient_rule, sound_log
-from jaxest.special.elementary import LOG_ROOT_TWO_PI, horner
+from jaxest._jaxpr.jaxprs import Planned, Rule, enter_custom_jvp, name_of, rewrite
+from jaxest._jaxpr.quotients import as_power, divide_by_shared, operands, quotient_rule, sound_log
+from jaxest.special.elementary import LOG_ROOT_TWO_PI, horner, sigmoid, sigmoid_complement
 from jaxest.special.gamma import stirling_error_beyond_one
-from jaxest.special.rules import piecewise, seamless
+from jaxest.special.rules import piecewise, seamless, with_slopes
 
 _ROOT_HALF = int(np.float64(math.sqrt(0.5)).view(np.int64))
 _MAGIC = 1.5 * 2.0**52  # adding a small integer to its bits converts that integer to a float
@@ -147,12 +147,21 @@ sin = seamless(functools.partial(_sine_at, quarter_turns=0))
 cos = seamless(functools.partial(_sine_at, quarter_turns=1))
 sin.defjvps(lambda dx, _, x: dx * cos(x))
 cos.defjvps(lambda dx, _, x: dx * -sin(x))
+
+
+@with_slopes(lambda a, b: sigmoid(a - b), lambda a, b: sigmoid_complement(a - b))
+def logaddexp(a: Array, b: Array) -> Array:
+    """JAX's own, but its slopes share its exponential."""
+    return jnp.logaddexp(a, b)
+
+
 _REPLACEMENTS: dict[str, Any] = {
     "pow": power,
     "lgamma": lgamma,
     "erf": erf,
     "sin": sin,
     "cos": cos,
+    "logaddexp": logaddexp,
 }
 
 
@@ -163,14 +172,15 @@ def _exact(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[A
 
 
 def _fast(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[Any]:
-    name = equation.primitive.name
-    if any(varying) and name == "custom_jvp_call":
-        return enter_custom_jvp(
-            equation, inputs, varying, _fast if is_seamless(equation) else _inner
-        )
-    double = lambda x: jax.typeof(x).dtype == jnp.float64
+    name, double = name_of(equation), lambda x: jax.typeof(x).dtype == jnp.float64
+    # XLA's derivatives of log gamma are slow enough to matter even once in a pass.
     if (any(varying) or name == "lgamma") and name in _REPLACEMENTS and all(map(double, inputs)):
         return [_REPLACEMENTS[name](*operands(equation, inputs))]
+    if name == "div" and varying == [True, False] and all(map(double, inputs)):
+        return [divide_by_shared(*inputs)]
+    if any(varying) and equation.primitive.name == "custom_jvp_call":
+        rule = _fast if is_seamless(equation) else _inner
+        return enter_custom_jvp(equation, inputs, varying, rule)
     return quotient_rule(equation, inputs, varying)
 
 
@@ -182,7 +192,7 @@ def vector_plan(
 
     def rule(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[Any]:
         chosen = _exact if next(remaining) in (Need.NOTHING, Need.EXACT) else _fast
-        ours = equation.primitive.name in (*_REPLACEMENTS, "custom_jvp_call")
+        ours = equation.primitive.name in (*_REPLACEMENTS, "div", "custom_jvp_call")
         return (chosen if ours else otherwise)(equation, inputs, varying)
 
     return rule

@@ -201,6 +201,14 @@ def run_items(
 _pool = functools.cache(ThreadPoolExecutor)
 
 
+def fill(target: np.ndarray, source: Any) -> None:
+    """`target[...] = source`, on every core if that is long work."""
+    count = workers() if target.size > _CHUNK_WORK and len(target) > 1 else 1
+    parts = (np.array_split(np.asarray(x), count) for x in (target, source))
+    copy = functools.partial(np.copyto, casting="unsafe")
+    list((_pool(count).map if count > 1 else map)(copy, *parts))
+
+
 def _take(x: Any, rows: np.ndarray, room: int) -> np.ndarray:
     """An array of `room` rows that begins with `x[rows]`. The kernel reads no others."""
     if rows[0] + room <= len(x) and (rows[1:] - rows[:-1] == 1).all():

@@ -10,13 +10,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from jaxest._jaxpr.jaxprs import dependent_outputs
 from jaxest._jaxpr.predictors import Predictors, predictors_of
 from jaxest.core.problem import Problem, Stride, weighted_sum
 from jaxest.optimize.control import when
-from jaxest.optimize.derivatives import Local, expand, slopes_along
+from jaxest.optimize.derivatives import (
+    Local,
+    Mode,
+    differentiate,
+    expand,
+    is_reverse,
+    projected,
+    slopes_along,
+)
 from jaxest.optimize.linalg import dot
 
 _MOST_PREDICTORS = 12  # each pair has a sum of its own to compile
@@ -28,103 +37,96 @@ _RANGE = 0.3  # the largest float to this power: the squares of longer steps may
 def expand_loglik(
     problem: Problem, point: Array, basis: Array, stride: Stride | None
 ) -> Local | None:
-    """The log-likelihood's expansion, which has no derivatives. None if it has no few predictors."""
-    form = problem.form
-    if not form.rowwise or form.sequential or form.mode not in ("forward", "mixed"):
+    """The log-likelihood's expansion, which has no derivatives; None unless predictors are few."""
+    mode = problem.form.mode
+    if not problem.form.rowwise or problem.form.sequential or is_reverse(mode):
         return None
     row = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in problem.columns]
     density = lambda free, row: problem.density(problem.params(free), tuple(row))
-    if (parts := predictors_of(density, point, row)) is None:
+    parts = predictors_of(density, point, row)
+    if parts is None or not 0 < len(coefficients := parts.coefficients(point)) <= _MOST_PREDICTORS:
         return None
-    shapes = jax.eval_shape(parts.coefficients, point)
-    if not 0 < sum(map(_is_real, shapes)) <= _MOST_PREDICTORS:
-        return None
-    moving = lambda free: [x for x in parts.coefficients(free) if _is_real(x)]
-    flat = lambda free: jnp.hstack(moving(free))
-
+    flat = lambda free: jnp.hstack(parts.coefficients(free))
     total = lambda fn: problem.total(fn, stride, problem.least_rows)
-    coefficients = parts.coefficients(point)
-    value, slopes, gram = total(functools.partial(_sums, parts, coefficients))
+    value, slopes, gram = total(functools.partial(_sums, parts, coefficients, mode))
     steps = slopes_along(flat, point, basis, "forward")
-    inner = lambda free: sum(map(jnp.vdot, slopes, moving(free)))
-    bending = expand(inner, point, basis, form.mode)
-    hessian = dot(steps.T, dot(gram, steps))
+    curvature = -dot(steps.T, dot(gram, steps))
+
+    def whitened(_: Array, given: tuple[list[Array], Array]) -> Array:
+        (start, unravel), steps = ravel_pytree(given[0]), given[1]
+
+        def part(columns: Any, weights: Array | None) -> Local:
+            of_row = lambda x, row: parts.density(_predictors(x, parts.covariates(row)), row)
+            loglik = lambda x: weighted_sum(
+                jax.vmap(of_row, (None, 0))(unravel(x), columns), weights
+            )
+            return differentiate(loglik, start, steps, mode, problem.width)
+
+        return projected(total(part), steps, mode).curvature
 
     # Squaring before whitening squares the condition number. Where that would show, each row is
     # differentiated along the basis itself.
-    limits = jnp.finfo(point.dtype)
+    lossy = jnp.isfinite(value) & ~_keeps_digits(gram, steps, curvature)
+    curvature = when(lossy, whitened, curvature, (coefficients, steps))
+    linear = expand(lambda free: (slopes * flat(free)).sum(), point, basis, mode)
+    return Local(value, linear.gradient, linear.curvature + (curvature + curvature.T) / 2)
+
+
+def _keeps_digits(gram: Array, steps: Array, curvature: Array) -> Array:
+    limits = jnp.finfo(curvature.dtype)
     terms = (abs(steps) * dot(abs(gram), abs(steps))).sum(0)
-    sound = (terms <= limits.eps**_CANCELLATION * abs(hessian.diagonal())).all()
-    sound &= (abs(steps) < limits.max**_RANGE).all() & jnp.isfinite(hessian).all()
-
-    def whitened(_: Array, given: tuple[list[Array], Array]) -> Array:
-        coefficients, steps = given
-        start, restore = _real_part(coefficients)
-        loglik = lambda block: (
-            lambda x: weighted_sum(_densities(parts, restore(x), block[0]), block[1])
-        )
-        along = lambda step: total(
-            lambda *block: jax.jvp(jax.grad(loglik(block)), (start,), (step,))[1]
-        )
-        return dot(
-            lax.map(along, steps.T, batch_size=_NARROW**2 if len(start) > 20 else None), steps
-        )
-
-    hessian = when(jnp.isfinite(value) & ~sound, whitened, hessian, (coefficients, steps))
-    return Local(value, bending.gradient, bending.curvature - (hessian + hessian.T) / 2)
+    exact = terms <= limits.eps**_CANCELLATION * abs(curvature.diagonal())
+    return (exact & (terms < jnp.inf)).all() & (abs(steps) < limits.max**_RANGE).all()
 
 
-def _is_real(x: Any) -> bool:
-    return bool(jnp.issubdtype(x.dtype, jnp.floating))
-
-
-def _real_part(values: list[Array]) -> tuple[Array, Callable[[Array], list[Array]]]:
-    from jax.flatten_util import ravel_pytree
-
-    flat, unravel = ravel_pytree([x if _is_real(x) else None for x in values])
-    return flat, lambda v: [y if x is None else x for x, y in zip(unravel(v), values, strict=True)]
-
-
-def _values(coefficients: Sequence[Array], covariates: Sequence[Any]) -> list[Array]:
+def _predictors(coefficients: Sequence[Array], covariates: Sequence[Any]) -> list[Array]:
     return [c if x is None else dot(x, c) for c, x in zip(coefficients, covariates, strict=True)]
 
 
-def _densities(parts: Predictors, coefficients: list[Array], columns: Any) -> Array:
-    one = lambda row: parts.density(_values(coefficients, parts.covariates(row)), row)
-    return jax.vmap(one)(columns)
+def _derivatives(
+    fn: Callable[[list[Array]], Array], point: list[Array], mode: Mode
+) -> tuple[list[Array], list[list[Any]]]:
+    """The gradient and the Hessian's lower triangle, which has None where no term can arise."""
+
+    def partial(fn: Callable[..., Any], point: list[Array], k: int, step: Any) -> Any:
+        along = lambda x: fn([*point[:k], x, *point[k + 1 :]])
+        return jax.jvp(along, (point[k],), (step,))[1]
+
+    def slopes(point: list[Array], count: int) -> list[Array]:
+        if mode == "forward":  # in which a branch that is not taken cannot leak NaN
+            return [partial(fn, point, k, jnp.ones_like(point[k])) for k in range(count)]
+        return jax.grad(fn)(point)[:count]
+
+    bends = [
+        dependent_outputs(
+            functools.partial(partial, functools.partial(slopes, count=k + 1), point, k),
+            jnp.ones_like(x),
+        )
+        for k, x in enumerate(point)
+    ]
+    return slopes(point, len(point)), bends
 
 
 def _sums(
-    parts: Predictors, coefficients: list[Array], columns: Any, weights: Array | None
-) -> tuple[Array, list[Array], Array]:
+    parts: Predictors, coefficients: list[Array], mode: Mode, columns: Any, weights: Array | None
+) -> tuple[Array, Array, Array]:
     """A block's log-likelihood, with its gradient and Hessian in the coefficients."""
-    real = [k for k, x in enumerate(coefficients) if _is_real(x)]
 
-    def one(row: Any) -> tuple[Array, list[Any], list[Array], list[list[Any]]]:
-        covariates = parts.covariates(row)
-        values = _values(coefficients, covariates)
-        changed = lambda new: [new.get(k, x) for k, x in enumerate(values)]
-        start = {k: values[k] for k in real}
-        both = jax.value_and_grad(lambda new: parts.density(changed(new), row))
-        (value, slopes), bends = both(start), []
-        for k in real:
-            lower = lambda x, k=k: [both(start | {k: x})[1][j] for j in real if j <= k]
-            along = lambda t, k=k, lower=lower: jax.jvp(lower, (start[k],), (t,))[1]
-            bends.append(dependent_outputs(along, jnp.ones_like(start[k])))
-        return value, [covariates[k] for k in real], [slopes[k] for k in real], bends
+    def of_row(row: Any) -> tuple[Array, list[Any], list[Array], list[list[Any]]]:
+        covariates, density = parts.covariates(row), lambda x: parts.density(x, row)
+        predictors = _predictors(coefficients, covariates)
+        return density(predictors), covariates, *_derivatives(density, predictors, mode)
 
-    value, covariates, slopes, bends = jax.vmap(one)(columns)
+    values, covariates, slopes, bends = jax.vmap(of_row)(columns)
     weighted = lambda x: x if weights is None else x * weights
-    sizes = [coefficients[k].size for k in real]
-    blocks: list[list[Any]] = [[None] * len(real) for _ in real]
+    blocks = [[jnp.zeros((a.size, b.size)) for b in coefficients] for a in coefficients]
     for i, row in enumerate(bends):
         for j, bend in enumerate(row):
-            block = jnp.zeros((sizes[i], sizes[j]))
             if bend is not None:
                 block = _gram(covariates[i], weighted(bend), covariates[j])
-            blocks[j][i], blocks[i][j] = block.T, block
-    gradient = [_gram(x, weighted(s), None)[:, 0] for x, s in zip(covariates, slopes, strict=True)]
-    return weighted(value).sum(), gradient, jnp.block(blocks)
+                blocks[j][i], blocks[i][j] = block.T, block
+    gradient = [_gram(x, weighted(s), None) for x, s in zip(covariates, slopes, strict=True)]
+    return weighted_sum(values, weights), jnp.concatenate(gradient)[:, 0], jnp.block(blocks)
 
 
 def _gram(left: Array | None, weights: Array, right: Array | None) -> Array:

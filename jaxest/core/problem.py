@@ -298,11 +298,11 @@ class Problem(HoldsCode):
     def _along(self, term: Penalty, chart: Callable[[Array], Params]) -> Callable[[Array], Array]:
         return lambda u: term(params := chart(u), self.model(params))
 
-    def value_and_grad(self, point: Array) -> tuple[Array, Array]:
+    def value_and_grad(self, point: Array, stride: Stride | None = None) -> tuple[Array, Array]:
         """The objective and its gradient in free coordinates."""
         forward = self.form.sequential and self.form.mode == "forward"
         part = lambda *block: lambda u: self.block_loglik(self.params(u), *block)
-        parts = [self.total(lambda *block: value_and_grad(part(*block), point, forward))]
+        parts = [self.total(lambda *block: value_and_grad(part(*block), point, forward), stride)]
         for term in self.penalties:
             along = self._along(term, self.params)
             parts.append(value_and_grad(along, point, term.mode == "forward"))

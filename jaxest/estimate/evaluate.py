@@ -1,5 +1,6 @@
 """The kernels through which the optimiser and the diagnosis see a model."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest._runtime.kernels import foresee, is_quick
+from jaxest._runtime.kernels import Kernel, foresee, is_quick
 from jaxest._runtime.tracing import namespace
 from jaxest.core.gram import expand_loglik
 from jaxest.core.problem import Problem, Stride
@@ -33,17 +34,31 @@ def foresee_fit(problem: Problem, values: bool) -> None:
 
 def expansion(problem: Problems, sampled: Any, point: Any, basis: Any) -> Local:
     """The objective's quadratic model. Unless `sampled` is None, from every so many blocks."""
+    return _one_pass(_expand, problem, sampled, point, basis)
+
+
+def gradient(problem: Problems, point: Any) -> Any:
+    """The objective's gradient in free coordinates."""
+    return _one_pass(_gradient, problem, None, point)
+
+
+def _one_pass(kernel: Kernel, problem: Problems, sampled: Any, *given: Any) -> Any:
     alone = isinstance(problem, Hosted) and problem.members is None
     if not alone or (parts := problem.batch.groups[0].parts) == 1:  # type: ignore[union-attr]
         stride = None if sampled is None else Stride(0 * sampled, sampled)
-        return problem.run(_expand, (point, basis, stride))
+        return problem.run(kernel, (*given, stride))
     # A long pass goes in parts, which use every core and let Ctrl-C in between them.
     sampled = 1 if sampled is None else sampled
-    parts = -(-parts // sampled)
+    parts = max(-(-parts // sampled), 2)
     strides = Stride(np.arange(parts) * sampled, np.full(parts, parts * sampled))
     members, batch = np.zeros(parts, int), problem.batch  # type: ignore[union-attr]
-    estimates = batch.map(_expand_part, members, strides, (point, basis), repeated=True)
+    estimates = batch.map(_on_part(kernel), members, strides, given, repeated=True)
     return jax.tree.map(lambda x: x.mean(0), estimates)
+
+
+@functools.cache
+def _on_part(kernel: Kernel) -> Kernel:
+    return lambda problem, stride, given: kernel(problem, (*given, stride), None)
 
 
 def _expand(problem: Problem, each: tuple[Array, Array, Stride | None], _: None) -> Local:
@@ -53,23 +68,27 @@ def _expand(problem: Problem, each: tuple[Array, Array, Stride | None], _: None)
     return problem.penalised(loglik, point, basis)
 
 
-def _expand_part(problem: Problem, stride: Stride, shared: tuple[Array, Array]) -> Local:
-    return _expand(problem, (*shared, stride), None)
+def _gradient(problem: Problem, each: tuple[Array, Stride | None], _: None) -> Array:
+    return problem.value_and_grad(*each)[1]
 
 
 def objectives(problem: Problems, points: Any, _: None = None) -> Any:
     """The objective at each of a stack of points."""
     if isinstance(problem, Problem):
-        return lax.map(lambda free: problem.objective(problem.params(free)), points)
+        return _objectives(problem, jnp.asarray(points), len(points))
     padded = np.resize(points, (-(-len(points) // _POINTS), _POINTS, *points.shape[1:]))
     counts = np.minimum(len(points) - _POINTS * np.arange(len(padded)), _POINTS)
     parts = [problem.run(_objectives, *some) for some in zip(padded, counts, strict=True)]
     return np.concatenate(parts)[: len(points)]
 
 
-def _objectives(problem: Problem, points: Array, count: Array) -> Array:
-    store = lambda k, values: values.at[k].set(problem.objective(problem.params(points[k])))
-    return lax.fori_loop(0, count, store, jnp.zeros(len(points)))
+def _objectives(problem: Problem, points: Array, count: Any) -> Array:
+    def store(state: tuple[Any, Array]) -> tuple[Any, Array]:
+        k, values = state
+        return k + 1, values.at[k].set(problem.objective(problem.params(points[k])))
+
+    # Unlike a scan, this loop has what depends only on the data taken out of it.
+    return lax.while_loop(lambda state: state[0] < count, store, (0, jnp.zeros(len(points))))[1]
 
 
 def noise_at(problem: Problems, point: Any) -> Any:

@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jaxest._runtime.tracing import namespace
 from jaxest.core.problem import Problem
 from jaxest.estimate.driver import Problems
-from jaxest.estimate.evaluate import expansion, objectives
+from jaxest.estimate.evaluate import expansion, gradient, objectives
 from jaxest.estimate.solution import Reason, Settings, Solution, among, moved
 from jaxest.estimate.starts import begin
 from jaxest.optimize import krylov
@@ -18,7 +18,7 @@ from jaxest.optimize import thresholds as th
 from jaxest.optimize.certificate import falls, has_collapsed, looseness, probes
 from jaxest.optimize.control import choose, per_problem, when, while_loop
 from jaxest.optimize.first_order import descend
-from jaxest.optimize.linalg import cholesky_pair, scatter
+from jaxest.optimize.linalg import cholesky_pair, matvec, norm, scatter, vecmat
 from jaxest.optimize.newton.state import BOLD, CAUTIOUS, Iterate, Options, Outcome
 from jaxest.optimize.newton.step import maximise
 
@@ -128,7 +128,19 @@ def _attempt(
     doubtful &= (end.streak < th.SMOOTH_STREAK) | (end.iterations > th.SMOOTH_STEPS)
     dead = (best.sharpest == 0).any(0) & among(best.outcome, Outcome.LEVEL)
     again = pilot | ((doubtful | dead) & untried)
-    return _Attempts(choose(again, number + 1, _DONE), choose(pilot & peak, end.point, start), best)
+    start = choose(pilot & peak, end.point, start)
+    if piloted and len(start) >= th.COSTLY_HESSIAN:
+        start = when(pilot & peak, _chord_steps, start, (problem, end.basis))
+    return _Attempts(choose(again, number + 1, _DONE), start, best)
+
+
+def _chord_steps(start: Any, given: tuple[Problems, Any]) -> Any:
+    """Two steps on all the rows with the pilot's curvature, if they show that it serves."""
+    problem, basis = given
+    first = vecmat(gradient(problem, start), basis)
+    second = vecmat(gradient(problem, start + matvec(basis, first)), basis)
+    end = (start + matvec(basis, first + second)).astype(start.dtype)
+    return choose(norm(second) < th.CHORD_RATE * norm(first), end, start)
 
 
 def improves(end: Iterate, value: Any) -> Any:

@@ -64,6 +64,8 @@ LOG_LEAP = 3.0  # a longer one in a logarithm is apt to land on a plateau
 # Attempts from one start
 PILOT_STRIDE, PILOT_BLOCKS = 16, 4  # a fit to every 16th block, if that leaves four, is a start
 PILOT_STEPS, PILOT_TOLERANCE = 30, 1e-2
+COSTLY_HESSIAN = 16  # with so many parameters a pass for the Hessian costs several for the gradient
+CHORD_RATE = 0.3  # steps that shrink faster show that the pilot's curvature is near enough
 PILOT_SHARE = 16  # a batch with so many times its sample's datasets can start from their estimates
 PILOT_REACH = 2.0  # times the farthest of those estimates; beyond it a dataset is not like them
 STEPS_FROM_PILOT = 10

@@ -16,13 +16,19 @@ SIZES = np.concatenate([10 ** RNG.uniform(-300, 300, 5000), RNG.uniform(0, 4, 50
 EDGES = [0.0, -0.0, 1, -1, -2, np.inf, -np.inf, np.nan, 1 + 2**-52, 1 - 2**-53, 1.7e308]
 
 
-@pytest.mark.parametrize("reference", [np.log, np.log1p, scipy.special.erf])
-def test_values(reference):
+def test_erf():
     x = np.concatenate([SIZES, -SIZES, EDGES])
+    np.testing.assert_allclose(jax.jit(vector_math.erf)(x), scipy.special.erf(x), 1e-15)
+
+
+@pytest.mark.parametrize("reference", [np.sin, np.cos])
+def test_sines_and_cosines(reference):
+    fn = jax.jit(getattr(vector_math, reference.__name__))
+    x = np.concatenate([SIZES, -SIZES, EDGES[:-1], np.arange(-400, 400) * np.pi / 4])
+    near = ~(abs(x) > 1e15) | np.isinf(x)  # beyond it, neighbouring floats are far apart in angle
     with np.errstate(all="ignore"):
-        expected = reference(x)
-    found = jax.jit(getattr(vector_math, reference.__name__))(x)
-    np.testing.assert_allclose(found, expected, 1e-15)
+        np.testing.assert_allclose(fn(x[near]), reference(x[near]), 1e-15, 2e-16)
+    assert (abs(fn(x[~near])) <= 1).all()
 
 
 def test_powers():

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxest._runtime.lanes import fill
 from jaxest._runtime.tracing import aligned_empty, is_tracer, namespace
 from jaxest.core.errors import DataError
 from jaxest.core.form import MISSING_INDEX, Form, is_missing
@@ -41,7 +42,7 @@ def _extended(column: Any, axis: int, rows: int, dtype: type) -> Any:
         column = np.nan_to_num(column, nan=MISSING_INDEX)
     before = (slice(None),) * axis
     copy = aligned_empty((*column.shape[:axis], rows, *column.shape[axis + 1 :]), dtype)
-    copy[(*before, slice(length))] = column
+    fill(copy[(*before, slice(length))], column)
     if rows > length:
         copy[(*before, slice(length, None))] = column[(*before, slice(1))] if length else 0
     return copy
