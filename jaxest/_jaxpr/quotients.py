@@ -52,28 +52,20 @@ def _as_log(fn: Function, offset: int = 0) -> Function:
     return _with_terms(fn, lambda dx, _, x: dx * _reciprocal(offset + x if offset else x, x))
 
 
-def as_power(fn: Function, log: Function) -> Function:
-    """`fn`, with the derivatives of x ** y. They come from its value, and take no other power."""
+def as_power(fn: Function, log: Function, in_slopes: Function | None = None) -> Function:
+    """`fn`, with the derivatives of x ** y. These may use a cheaper power, `in_slopes`."""
 
-    def by_base(dx: Array, value: Array, x: Array, y: Array, *_: Array) -> Array:
+    def by_base(dx: Array, _: Array, x: Array, y: Array) -> Array:
         # A lower negative power leaves the range sooner, and 0 ** 0 has no slope.
-        divisor, kept = jnp.where(y < 0, x, 1), (y < 0) | ((y == 0) & (x == 0))
-        lower = lax.stop_gradient(jnp.where(kept, value, value / x))
-        return dx * _reciprocal(divisor, divisor) * (y * known(x, jnp.where(kept, y, y - 1), lower))
+        divisor = jnp.where(y < 0, x, 1)
+        exponent = jnp.where((y < 0) | ((y == 0) & (x == 0)), y, y - 1)
+        return dx * _reciprocal(divisor, divisor) * (y * (in_slopes or power)(x, exponent))
 
-    def by_exponent(dy: Array, value: Array, x: Array, *_: Array) -> Array:
+    def by_exponent(dy: Array, value: Array, x: Array, _: Array) -> Array:
         return dy * (value * log(jnp.where(x == 0, 1, x)))
 
-    known = _with_terms(_unless_vanished, by_base, by_exponent, lambda *_: 0.0)
-    return _with_terms(fn, by_base, by_exponent)
-
-
-def _unless_vanished(x: Array, y: Array, value: Array) -> Array:
-    """The `value` of x ** y, unless that came from a higher power which was zero."""
-    at_zero = jnp.where(y == 0, 1, jnp.where(y > 0, 0, jnp.inf))
-    return jnp.where(
-        (jnp.abs(x) < jnp.finfo(x.dtype).tiny ** (1 / 3)) & ~(jnp.abs(value) > 0), at_zero, value
-    )
+    power = _with_terms(fn, by_base, by_exponent)
+    return power
 
 
 @functools.cache

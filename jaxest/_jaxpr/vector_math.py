@@ -84,6 +84,12 @@ def _signed(size: Array, x: Array, y: Array) -> Array:
 
 
 @functools.partial(as_power, log=sound_log)
+def _rough_power(x: Array, y: Array) -> Array:
+    """x ** y to a few ulps times its logarithm, which is what rounding y - 1 costs any slope."""
+    return _signed(jnp.exp(_log_of_power(x, y)), x, y)
+
+
+@functools.partial(as_power, log=sound_log, in_slopes=_rough_power)
 def power(x: Array, y: Array) -> Array:
     """x ** y. A result that fits in 44 bits, such as 2 ** 3, is exact."""
     # The exponential magnifies the rounding of its argument, so what that lost is put back.
@@ -136,7 +142,9 @@ def _sine_at(x: Array, quarter_turns: int) -> Array:
     high, rest = _shortened(turns, _HALF_BITS), x
     for piece in _HALF_PI:
         rest = (rest - high * piece) - (turns - high) * piece
-    rest = jnp.clip(rest, -1, 1)  # where the spacing of floats exceeds a turn
+    rest = jnp.where(
+        turns == 0, x, jnp.clip(rest, -1, 1)
+    )  # where the spacing of floats exceeds a turn
     quadrant = turns - 4 * jnp.floor(turns / 4) + quarter_turns
     square, odd = rest * rest, (quadrant == 1) | (quadrant == 3)
     value = jnp.where(odd, horner(_COSINE, square), rest * horner(_SINE, square))

@@ -16,37 +16,36 @@ if TYPE_CHECKING:
     from jaxest.estimate.pipeline import Run
 
 
+@np.errstate(all="ignore")
 def climb_from_pilot(run: Run, search: Multistart | None, starts: Solution) -> Solution:
     """The climbs from `starts`, by a short cut where the maximum is evidently unique.
 
-    A dataset that does not soon reach a regular maximum beside the pilot's gets its own climb.
+    The evidence is a sample's. So a dataset keeps the short cut only if it soon reaches a regular
+    maximum with a place and a height like the sample's, and the others get their own climbs.
     """
     sound, size = starts.reason == Reason.UNFINISHED, sample_size(run.problem.rows)
     if sound.sum() < th.PILOT_SHARE * size:
         return run.drive(optimise, starts)
     rows = sample_of(np.flatnonzero(sound), size)
     pilot = run.part(rows).drive(optimise, take(starts, rows))
-    if not all_regular(pilot):
-        return run.drive(optimise, starts)
     centre, errors = np.median(pilot.free, 0), np.median(np.linalg.norm(pilot.basis, axis=2), 0)
-    distance = lambda free: np.max(abs(free - centre) / errors, 1)
-    reach = th.PILOT_REACH * distance(pilot.free).max()
-    if distance(starts.free[rows]).min() <= reach or not _is_unique(run, search, rows, pilot):
+    height = np.median(pilot.objective / pilot.nobs)
+    distance = lambda x: np.max(abs(x.free - centre) / errors, 1)
+    misfit = lambda x: abs(x.objective / x.nobs - height)
+    is_like = lambda measure, x: measure(x) <= th.PILOT_REACH * measure(pilot).max()
+    helps = all_regular(pilot) and not is_like(distance, take(starts, rows)).any()
+    if not (helps and _is_unique(run, search, rows, pilot)):
         return run.drive(optimise, starts)
 
     # With a step counted already, a climb that fails is not tried again.
     near = starts._replace(
         free=np.where(sound[:, None], centre, starts.free), iterations=starts.iterations + sound
     )
-    settings = dataclasses.replace(
-        run.settings, max_iter=min(run.settings.max_iter, th.STEPS_FROM_PILOT)
-    )
-    ends = dataclasses.replace(run, settings=settings).drive(optimise, near)
-    ends = ends._replace(iterations=ends.iterations - sound)
-    with np.errstate(all="ignore"):
-        strays = np.flatnonzero(
-            sound & ~((ends.reason == Reason.PEAK) & (distance(ends.free) < reach))
-        )
+    steps = min(run.settings.max_iter, th.STEPS_FROM_PILOT)
+    brief = dataclasses.replace(run, settings=dataclasses.replace(run.settings, max_iter=steps))
+    ends = brief.drive(optimise, near)
+    kept = (ends.reason == Reason.PEAK) & is_like(distance, ends) & is_like(misfit, ends)
+    ends, strays = ends._replace(iterations=ends.iterations - sound), np.flatnonzero(sound & ~kept)
     if len(strays):
         ends = put(ends, strays, run.part(strays).drive(optimise, take(starts, strays)))
     return ends

@@ -131,22 +131,22 @@ def test_data_on_the_edge_of_a_domain_stay_there(edge):
 @pytest.mark.parametrize(
     "guarded",
     [
-        lambda x, a: jnp.where(x > 0, a * jnp.log(x), -jnp.inf),
-        lambda x, a: jnp.maximum(a * jnp.log(x), -700),
-        lambda x, a: jnp.logaddexp(a * jnp.log(x), a * jnp.log1p(-x)),
-        lambda x, a: jax.nn.logsumexp(a * jnp.log(jnp.stack([x, 1 - x]))),
-        lambda x, a: jnp.where(jnp.exp(a * jnp.log(x)) + jnp.exp(a) > 0, a, 0),
-        lambda x, a: jnp.nan_to_num(a * jnp.log(x)),
-        lambda x, a: jax.nn.softmax(a * jnp.log(jnp.stack([x, 1 - x])))[0],
-        lambda x, a: jax.scipy.special.ndtr(a * jnp.log(x)),
+        lambda x, a: jnp.where(x > 0, a * lax.lgamma(x), -jnp.inf),
+        lambda x, a: jnp.maximum(a * lax.lgamma(x), -700),
+        lambda x, a: jnp.logaddexp(a * lax.lgamma(x), a * lax.erf(-x)),
+        lambda x, a: jax.nn.logsumexp(a * lax.lgamma(jnp.stack([x, 1 - x]))),
+        lambda x, a: jnp.where(jnp.exp(a * lax.lgamma(x)) + jnp.exp(a) > 0, a, 0),
+        lambda x, a: jnp.nan_to_num(a * lax.lgamma(x)),
+        lambda x, a: jax.nn.softmax(a * lax.lgamma(jnp.stack([x, 1 - x])))[0],
+        lambda x, a: jax.scipy.special.ndtr(a * lax.lgamma(x)),
         lambda x, a: jnp.log1p((x / a) ** a) - lax.lgamma(x + 1),
-        lambda x, a: jx.special.log_ndtr(jnp.log(x) - a),
-        lambda x, a: lax.scan(lambda c, v: (c * a + v, None), 0.0, jnp.log(x * jnp.ones(3)))[0],
+        lambda x, a: jx.special.log_ndtr(lax.lgamma(x) - a),
+        lambda x, a: lax.scan(lambda c, v: (c * a + v, None), 0.0, lax.lgamma(x * jnp.ones(3)))[0],
     ],
 )
 def test_a_guard_keeps_the_fast_forms(guarded):
     code = str(jax.make_jaxpr(jax.hessian(vectorised(guarded), 1))(0.3, 2.0))
-    assert not any(f"= {name} " in code for name in ("log", "log1p", "pow", "lgamma"))
+    assert not any(f"= {name} " in code for name in ("pow", "lgamma", "erf"))
 
 
 def test_rounded_draws_are_those_of_jax():
@@ -225,6 +225,8 @@ UNARY = {
     "log1p": (jnp.log1p, lambda x: (mp.log1p(x), 1 / (1 + x), -1 / (1 + x) ** 2)),
     "lgamma": (lambda x: 0.3 + lax.lgamma(x), _lgamma),  # at its zeros JAX has no digit right
     "erf": (lax.erf, _erf),
+    "sin": (jnp.sin, lambda x: (mp.sin(x), mp.cos(x), -mp.sin(x))),
+    "cos": (jnp.cos, lambda x: (mp.cos(x), -mp.sin(x), -mp.cos(x))),
     "sqrt": (jnp.sqrt, lambda x: _power(x, 0.5)),
     "exp": (jnp.exp, lambda x: [mp.exp(x)] * 3),
     "2**": (lambda x: 2**x, lambda x: [2**x * mp.ln2**k for k in range(3)]),

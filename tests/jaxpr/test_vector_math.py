@@ -60,7 +60,8 @@ def test_huge_and_tiny_powers_keep_their_digits():
 
 def test_zeros_are_exact():
     assert not jax.jit(vector_math.lgamma)(np.array([1.0, 2.0])).any()
-    assert np.signbit(jax.jit(vector_math.log1p)(np.array([0.0, -0.0]))).tolist() == [False, True]
+    assert np.signbit(jax.jit(vector_math.sin)(np.array([0.0, -0.0]))).tolist() == [False, True]
+    assert jax.jit(vector_math.cos)(0.0) == 1
 
 
 def test_log_gamma_and_two_derivatives():
@@ -86,7 +87,7 @@ def test_a_rewritten_function_has_the_same_value_and_derivatives():
     x = np.column_stack([RNG.normal(0, 30, 50), 10 ** RNG.uniform(-9, 9, 50)])
     for derive in (lambda f: f, jax.grad, jax.hessian):
         code = str(jax.make_jaxpr(derive(vector_math.vectorised(fn)))(x[0]))
-        assert " log1p " not in code and " pow " not in code
+        assert not any(f" {name} " in code for name in ("pow", "erf", "logistic"))
         found, expected = (
             jax.jit(jax.vmap(derive(f)))(x) for f in (vector_math.vectorised(fn), fn)
         )
