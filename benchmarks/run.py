@@ -12,6 +12,7 @@ from pathlib import Path
 
 from harness import measure
 
+ON_GPU = ["textbook", "engine.w1", "engine.w2", "engine.w4", "studies"]
 HEADER = (
     "| Workload | Tool | Warm | jaxest is faster by | First call | Peak memory | Agreement |\n"
     "|---|---|---|---|---|---|---|"
@@ -21,7 +22,9 @@ HEADER = (
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--gpu", action="store_true", help="run the JAX contenders on a GPU")
+    parser.add_argument(
+        "--gpu", action="store_true", help="test a GPU, and time the JAX tools on it"
+    )
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     os.environ["JAX_PLATFORMS"] = "cuda,cpu" if options.gpu else "cpu"
@@ -30,8 +33,14 @@ def main():
         return measure(importlib.import_module(topic).WORKLOADS[name]())
     here = Path(__file__)
     topics = sorted(p.stem for p in here.parent.glob("*.py") if "\nWORKLOADS" in p.read_text())
-    print(HEADER, flush=True)
     failed = False
+    if options.gpu:
+        tests = here.parent.parent / "tests" / "runtime" / "test_gpu.py"
+        failed, topics = (
+            subprocess.run([sys.executable, "-m", "pytest", "-q", tests]).returncode != 0,
+            ON_GPU,
+        )
+    print(HEADER, flush=True)
     for choice in options.names or topics:
         names = [choice]
         if "." not in choice:

@@ -3,6 +3,7 @@
 Both sides run the same `log_prob` from the same start, and give estimates and standard errors.
 """
 
+import dataclasses
 import functools
 import warnings
 
@@ -136,12 +137,80 @@ def gompertz(rng, size):
     return Gompertz(level=0.1, growth=0.5), {"age": np.minimum(age, 4.5), "died": 1.0 * (age < 4.5)}
 
 
+# The library was not profiled or tuned on the next four.
+class Shares(jx.Model):
+    beta: jax.Array = jx.param(shape=2)
+    precision: jax.Array = jx.param(jx.positive)
+
+    def log_prob(self, row):
+        mean = jax.nn.sigmoid(row["x"] @ self.beta)
+        a, b, y = mean * self.precision, (1 - mean) * self.precision, row["y"]
+        constant = special.gammaln(self.precision) - special.gammaln(a) - special.gammaln(b)
+        return constant + (a - 1) * jnp.log(y) + (b - 1) * jnp.log(1 - y)
+
+
+def beta_regression(rng, size):
+    x = np.stack([np.ones(size), rng.normal(size=size)], -1)
+    mean = 1 / (1 + np.exp(-x @ [-0.4, 0.6]))
+    data = {"x": x, "y": rng.beta(12 * mean, 12 * (1 - mean))}
+    return Shares(beta=np.zeros(2), precision=1.0), data
+
+
+class ExcessZeros(jx.Model):
+    intercept: jax.Array = jx.param()
+    slope: jax.Array = jx.param()
+    odds: jax.Array = jx.param(jx.positive)
+
+    def log_prob(self, row):
+        rate, zero = jnp.exp(self.intercept + self.slope * row["x"]), self.odds / (1 + self.odds)
+        counted = jnp.log(1 - zero) + stats.poisson.logpmf(row["y"], rate)
+        return jnp.where(row["y"] == 0, jnp.log(zero + (1 - zero) * jnp.exp(-rate)), counted)
+
+
+def zero_inflated_poisson(rng, size):
+    x = rng.normal(size=size)
+    y = rng.poisson(np.exp(1 + 0.4 * x)) * (rng.random(size) > 0.3)
+    return ExcessZeros(intercept=0.0, slope=0.0, odds=1.0), {"x": x, "y": 1.0 * y}
+
+
+class Tobit(jx.Model):
+    beta: jax.Array = jx.param(shape=3)
+    sigma: jax.Array = jx.param(jx.positive)
+
+    def log_prob(self, row):
+        mean = jnp.dot(row["x"], self.beta)
+        seen = stats.norm.logpdf(row["y"], mean, self.sigma)
+        return jnp.where(row["y"] > 0, seen, stats.norm.logcdf(-mean / self.sigma))
+
+
+def tobit(rng, size):
+    x = np.stack([np.ones(size), *rng.normal(size=(2, *size))], -1)
+    y = np.maximum(x @ [1, 1.5, -1] + rng.normal(0, 2, size), 0)
+    return Tobit(beta=np.zeros(3), sigma=1.0), {"x": x, "y": y}
+
+
+class Growth(jx.Model):
+    limit: jax.Array = jx.param(jx.positive)
+    rate: jax.Array = jx.param(jx.positive)
+    birth: jax.Array = jx.param()
+    sigma: jax.Array = jx.param(jx.positive)
+
+    def log_prob(self, row):
+        length = self.limit * (1 - jnp.exp(-self.rate * (row["age"] - self.birth)))
+        return -0.5 * ((row["length"] - length) / self.sigma) ** 2 - jnp.log(self.sigma)
+
+
+def von_bertalanffy(rng, size):
+    age = rng.uniform(0.5, 12, size)
+    length = 80 * (1 - np.exp(-0.3 * (age + 0.4))) + rng.normal(0, 4, size)
+    return Growth(limit=60.0, rate=0.5, birth=0.0, sigma=10.0), {"age": age, "length": length}
+
+
 def by_optimistix(model):
     import optimistix
 
     names = list(vars(model))
-    positive = [type(model).__dataclass_fields__[name].metadata for name in names]
-    positive = ["positive" in repr(x).lower() for x in positive]
+    positive = [x.metadata["constraint"] is jx.positive for x in dataclasses.fields(model)]
     parts = [np.log(x) if p else x for x, p in zip(vars(model).values(), positive, strict=True)]
     start, unravel = jax.flatten_util.ravel_pytree(parts)
     natural = lambda u: [jnp.exp(x) if p else x for x, p in zip(unravel(u), positive, strict=True)]
@@ -162,7 +231,7 @@ def by_optimistix(model):
 
 def in_errors(ours, theirs):
     """BFGS has no verdict, so a few of its fits may stop elsewhere."""
-    gaps = np.abs(ours - theirs).max((1,)) / ours[:, 1]
+    gaps = np.abs(ours - theirs).max(1) / ours[:, 1]
     close = (gaps < 1e-3).all(1)
     assert close.mean() > 0.98, f"only {close.sum()} fits agree"
     return f"{close.sum():,} within 0.001 standard errors"
@@ -181,6 +250,7 @@ def batch(make, count=3000, rows=250):
     return Workload(title, contenders, compare=in_errors)
 
 
-MODELS = gamma, von_mises, emax, t_regression, negative_binomial, probit, gompertz
-WORKLOADS = {make.__name__: functools.partial(batch, make) for make in MODELS}
+TUNED = gamma, von_mises, emax, t_regression, negative_binomial, probit, gompertz, log_logistic
+UNSEEN = beta_regression, zero_inflated_poisson, tobit, von_bertalanffy
+WORKLOADS = {make.__name__: functools.partial(batch, make) for make in (*TUNED, *UNSEEN)}
 WORKLOADS["log_logistic"] = functools.partial(batch, log_logistic, 9000, 200)

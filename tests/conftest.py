@@ -16,7 +16,7 @@ import jax
 import jax.extend.backend
 import pytest
 
-from jaxest._runtime import batch, kernels
+from jaxest._runtime import batch, devices, kernels, lanes
 from jaxest.estimate import driver
 
 MOST_EXECUTABLES = 1200  # each holds some memory maps, of which Linux allows 65,530
@@ -62,7 +62,19 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def compile_whole(monkeypatch):
     """A call after which even the smallest work is compiled whole, and not driven from the host."""
-    return lambda: monkeypatch.setattr(driver, "_suits_host", lambda *_: False)
+    return lambda: [monkeypatch.setattr(driver, x, -1) for x in ("_FEW_PROBLEMS", "_MOST_PROBLEMS")]
+
+
+@pytest.fixture
+def as_accelerator(monkeypatch):
+    """A call after which the CPU stands in for an accelerator with so many bytes of memory."""
+
+    def pretend(memory=1 << 32):
+        monkeypatch.setattr(devices, "is_accelerator", lambda device: True)
+        for module in (devices, lanes):
+            monkeypatch.setattr(module, "memory_of", lambda device: memory)
+
+    return pretend
 
 
 @pytest.fixture

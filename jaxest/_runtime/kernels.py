@@ -16,6 +16,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxest._jaxpr.hoisting import hoisted
 from jaxest._runtime.code import afresh, check_code, fingerprint_of
+from jaxest._runtime.devices import on_accelerator
 from jaxest._runtime.mesh import on_host
 from jaxest._runtime.settings import current_settings, standard
 from jaxest._runtime.tracing import is_array, is_double, tracing
@@ -100,7 +101,7 @@ def _compile(
         for shape, dtype, weak, sharding in kinds
     ]
     plain = lambda *leaves: kernel(*structure.unflatten(leaves))
-    flat = functools.wraps(kernel)(plain if quickly else _rearranged(plain))
+    flat = functools.wraps(kernel)(plain if quickly or on_accelerator() else _rearranged(plain))
     del flat.__wrapped__
     options = _COMPILER_OPTIONS | (_QUICK_OPTIONS if quickly else {})
     return _compilers.submit(_built, jax.jit(flat).lower(*shapes), options)
@@ -109,7 +110,9 @@ def _compile(
 def _rearranged(kernel: Kernel) -> Kernel:
     def rearranged(*leaves: Any) -> Any:
         closed, shapes = jax.make_jaxpr(kernel, return_shape=True)(*leaves)
-        return jax.tree.structure(shapes).unflatten(jaxpr_as_fun(hoisted(closed))(*leaves))
+        return jax.tree.unflatten(
+            jax.tree.structure(shapes), jaxpr_as_fun(hoisted(closed))(*leaves)
+        )
 
     return rearranged
 

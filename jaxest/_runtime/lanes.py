@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import os
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +10,16 @@ import numpy as np
 from jax import lax
 from tqdm.auto import tqdm
 
+from jaxest._runtime.devices import (
+    SMALL,
+    local_devices,
+    memory_needed,
+    memory_of,
+    on_accelerator,
+    pool,
+    uploaded,
+    workers,
+)
 from jaxest._runtime.kernels import Kernel, call, checked, compiled, is_quick
 from jaxest._runtime.mesh import is_spread
 from jaxest._runtime.settings import current_settings, standard, using
@@ -19,7 +27,6 @@ from jaxest._runtime.tracing import aligned_empty, tracing
 
 _MAX_CHUNK = 1024
 _CHUNK_WORK = 1 << 19  # numbers per pass over a chunk; a chunk then takes some milliseconds
-_SMALL = 1 << 12
 _BRIEF_WORK = 1 << 16  # a single pass over fewer is not worth a thread
 _ACCELERATOR_WORK = 1 << 26
 _ACCELERATOR_LANES = 1 << 16  # a chunk waits for its slowest lane, which gets slower with the width
@@ -32,35 +39,6 @@ class Load(NamedTuple):
 
     work: int
     lanes: int
-
-
-def workers() -> int:
-    """The number of cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def local_devices() -> list[Any]:
-    """This process's devices, or only the one that `jax.default_device` names."""
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    if chosen is None or isinstance(chosen, str):
-        return jax.local_devices(backend=chosen)
-    return [chosen]
-
-
-def is_accelerator(device: Any) -> bool:
-    """Whether a device does best with wide lanes."""
-    return device.platform != "cpu"
-
-
-def memory_of(device: Any) -> int:
-    """The bytes that JAX may use on an accelerator."""
-    return int(device.memory_stats()["bytes_limit"])
-
-
-def memory_needed(program: Any) -> int:
-    """The bytes that one run of compiled code takes."""
-    sizes = program.memory_analysis()
-    return int(sizes.temp_size_in_bytes + sizes.argument_size_in_bytes + sizes.output_size_in_bytes)
 
 
 @functools.lru_cache(maxsize=512)
@@ -112,7 +90,7 @@ def run_items(
     """
     leaves, structure = jax.tree.flatten(args)
     size = next(len(i) for i in index if i is not None)
-    pairs = list(zip(leaves, index, strict=True))
+    pairs = list(zip(map(uploaded, leaves), index, strict=True))
 
     def alone(item: int, lead: tuple[int, ...] = ()) -> Any:
         single = [x if i is None else x[i[item]] for x, i in pairs]
@@ -125,7 +103,7 @@ def run_items(
         return jax.tree.map(lambda *r: np.stack(r), *map(alone, range(size)))
 
     devices = local_devices()
-    if not is_accelerator(devices[0]):
+    if not on_accelerator():
         # Lanes gain nothing in code that is not optimised, and they double the time to trace it.
         lanes, threads = 1 if is_quick() else load.lanes, max(workers(), len(devices))
         chunk = lanes * max(min(_CHUNK_WORK // load.work, _MAX_CHUNK) // lanes, 1)
@@ -142,9 +120,8 @@ def run_items(
         picked = [x if i is None else jnp.asarray(x)[i[items]] for x, i in pairs]
         return jax.tree.map(lambda r: r[:size], looped(len(items) // lanes, *picked))
 
-    # Placing an array takes longer than a small one's copy, where there is only the CPU to choose.
-    only_cpu = len(devices) == 1 and not is_accelerator(devices[0])
-    place = lambda x, d: x if only_cpu and np.size(x) < _SMALL else jax.device_put(x, d)
+    only_cpu = len(devices) == 1 and not on_accelerator()
+    place = lambda x, d: x if only_cpu and np.size(x) < SMALL else jax.device_put(x, d)
     shared = [[place(x, d) if i is None else None for x, i in pairs] for d in devices]
     least = lanes * (_BRIEF_WORK // (lanes * load.work)) if repeated else 0
     rounds = max(-(-size // (chunk * threads)), 2)  # so that the threads end together
@@ -163,7 +140,7 @@ def run_items(
     # Compiling here keeps the user's code in the caller's thread, under the caller's settings.
     ready = {first: arguments(first) for first in firsts[: len(devices)]}
     programs = [compiled(looped, *given) for given in ready.values()]
-    if is_accelerator(devices[0]) and lanes > 1:
+    if on_accelerator() and lanes > 1:
         excess = memory_needed(programs[0]) / (_MEMORY_SHARE * memory_of(devices[0]))
         if excess > 1:
             fewer = 1 << max(int(lanes / excess), 1).bit_length() - 1
@@ -191,26 +168,17 @@ def run_items(
         return min(stride, size - first)
 
     # On Ctrl-C, closing the iterator cancels the chunks that have not begun.
-    with contextlib.closing(_pool(threads).map(work, firsts)) as counts:  # type: ignore[type-var]
+    with contextlib.closing(pool(threads).map(work, firsts)) as counts:  # type: ignore[type-var]
         for count in counts:
             if bar is not None:
                 bar.update(count)
     return results
 
 
-_pool = functools.cache(ThreadPoolExecutor)
-
-
-def fill(target: np.ndarray, source: Any) -> None:
-    """`target[...] = source`, on every core if that is long work."""
-    count = workers() if target.size > _CHUNK_WORK and len(target) > 1 else 1
-    parts = (np.array_split(np.asarray(x), count) for x in (target, source))
-    copy = functools.partial(np.copyto, casting="unsafe")
-    list((_pool(count).map if count > 1 else map)(copy, *parts))
-
-
-def _take(x: Any, rows: np.ndarray, room: int) -> np.ndarray:
+def _take(x: Any, rows: np.ndarray, room: int) -> Any:
     """An array of `room` rows that begins with `x[rows]`. The kernel reads no others."""
+    if isinstance(x, jax.Array) and on_accelerator():
+        return x[np.resize(rows, room)]
     if rows[0] + room <= len(x) and (rows[1:] - rows[:-1] == 1).all():
         return x[rows[0] : rows[0] + room]
     taken = aligned_empty((room, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))

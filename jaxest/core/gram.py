@@ -129,7 +129,7 @@ def _sums(
     return weighted_sum(values, weights), jnp.concatenate(gradient)[:, 0], jnp.block(blocks)
 
 
-def _gram(left: Array | None, weights: Array, right: Array | None) -> Array:
+def _gram(left: Any, weights: Array, right: Any) -> Array:
     """`left.T @ diag(weights) @ right`, where None is a column of ones."""
     if all(x is None or x.shape[1] <= _NARROW for x in (left, right)):
         columns = lambda x: [1.0] if x is None else [x[:, k] for k in range(x.shape[1])]

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxest._jaxpr.safe_derivatives import indexes_fit, with_finite_derivatives
 from jaxest._jaxpr.vector_math import vectorised
 from jaxest._runtime.code import HoldsCode, check_code
+from jaxest._runtime.devices import on_accelerator
 from jaxest._runtime.fingerprint import Fingerprint
 from jaxest._runtime.kernels import is_quick
 from jaxest._runtime.lanes import Load
@@ -32,6 +33,8 @@ from jaxest.optimize.derivatives import (
 
 _BLOCK_WORK = 1 << 17  # numbers in a block of rows, so that its intermediates stay in cache
 _BLOCK_COST = 1 << 24  # numbers computed for a block, where each row computes very many
+_BLOCK_ROWS = 8192
+_ACCELERATED = 64  # an accelerator's blocks are so much longer, to keep all its cores busy
 _PART_COST = 1 << 26  # numbers computed for a part of a pass, in some tens of milliseconds
 _MANY_BLOCKS, _FEW_PARTS = 64, 4  # a long pass is shared among cores however cheap its rows
 _TAPE = 1 << 26  # numbers that a kernel may hold for its second derivatives
@@ -135,7 +138,7 @@ class Problem(HoldsCode):
 
     def _block(self, least: int) -> int:
         fitting = min(_BLOCK_WORK // self.form.row_work, _BLOCK_COST // self.form.row_cost)
-        most = min(max(fitting, least), 8192)
+        most = min(max(fitting, least), _BLOCK_ROWS) * (_ACCELERATED if on_accelerator() else 1)
         return -(-self.rows // -(-self.rows // most))
 
     def run(self, kernel: Callable[..., Any], each: Any, shared: Any = None) -> Any:

@@ -13,8 +13,9 @@ import jax
 import numpy as np
 
 from jaxest._runtime.batch import Batch, put, take
+from jaxest._runtime.devices import on_accelerator
 from jaxest._runtime.kernels import Kernel, call, call_each
-from jaxest._runtime.lanes import is_accelerator, local_devices, progress_bar
+from jaxest._runtime.lanes import progress_bar
 from jaxest._runtime.tracing import tracing
 from jaxest.core.layout import Layout
 from jaxest.core.problem import Problem
@@ -65,9 +66,10 @@ Problems = Problem | Hosted
 Procedure = Callable[[Any, Any, Any], Any]
 
 
-def _suits_host(batch: Batch[Problem], count: int) -> bool:
+def suits_host(batch: Batch[Problem], count: int) -> bool:
+    """Whether the host drives `count` items."""
     problem = batch.groups[0]
-    if tracing() or problem.shards > 1 or is_accelerator(local_devices()[0]):
+    if tracing() or problem.shards > 1 or on_accelerator():
         return False
     most = _MOST_REFIT_WORK if batch.is_one else _MOST_WORK
     return count <= _FEW_PROBLEMS or (
@@ -75,15 +77,10 @@ def _suits_host(batch: Batch[Problem], count: int) -> bool:
     )
 
 
-def is_hosted(batch: Batch[Problem], count: int) -> bool:
-    """Whether the host drives `count` items."""
-    return _suits_host(batch, count)
-
-
 def is_small(batch: Batch[Problem], count: int) -> bool:
     """Whether the host drives `count` items of one dataset through the kernels of a single fit."""
     alone = type(batch) is Batch and batch.is_one and count <= _ONE_BY_ONE
-    return alone and _suits_host(batch, count) and batch.is_brief(1)
+    return alone and suits_host(batch, count) and batch.is_brief(1)
 
 
 def drive(
@@ -104,7 +101,7 @@ def drive(
     count = max(len(items), scale or len(members))
     if not len(items):
         return each
-    if not _suits_host(batch, count):
+    if not suits_host(batch, count):
         if needed is None:
             return batch.map(procedure, members, each, shared, progress)
         return batch.update(needed, procedure, members, each, shared, progress)

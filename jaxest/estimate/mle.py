@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxest._runtime.batch import take
+from jaxest._runtime.devices import resident
 from jaxest._runtime.tracing import tracing
 from jaxest._types import Data, Fixed, Prior, Seed, Tied, Weights
 from jaxest.core.data.grouping import take_in_groups
@@ -95,8 +96,9 @@ def mle(
         intake, restarts, key, MAX_ITER if max_iter is None else max_iter, tol, progress, optimizer
     )
     method = "posterior mode" if prior else "maximum likelihood"
-    start = pooled_start(run)
-    return announce(assemble(intake, run, run.solve(start), "REML" if reml else method))
+    with resident(intake.batch):
+        solution = run.solve(pooled_start(run))
+    return announce(assemble(intake, run, solution, "REML" if reml else method))
 
 
 def prepare(

@@ -38,9 +38,8 @@ def climb_from_pilot(run: Run, search: Multistart | None, starts: Solution) -> S
         return run.drive(optimise, starts)
 
     # With a step counted already, a climb that fails is not tried again.
-    near = starts._replace(
-        free=np.where(sound[:, None], centre, starts.free), iterations=starts.iterations + sound
-    )
+    free: Any = np.where(sound[:, None], centre, starts.free)
+    near = starts._replace(free=free, iterations=starts.iterations + sound)
     steps = min(run.settings.max_iter, th.STEPS_FROM_PILOT)
     brief = dataclasses.replace(run, settings=dataclasses.replace(run.settings, max_iter=steps))
     ends = brief.drive(optimise, near)

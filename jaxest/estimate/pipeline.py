@@ -10,7 +10,7 @@ from jax import lax
 from jaxest._runtime.batch import Batch, take
 from jaxest._runtime.tracing import namespace, tracing
 from jaxest.core.problem import Problem
-from jaxest.estimate.driver import Procedure, drive, is_hosted, is_small
+from jaxest.estimate.driver import Procedure, drive, is_small, suits_host
 from jaxest.estimate.evaluate import foresee_fit
 from jaxest.estimate.implicit import attach
 from jaxest.estimate.optima import Optima, standing
@@ -130,7 +130,7 @@ class Run:
     def _climb(self, search: Multistart | None, start: Any) -> Solution:
         if isinstance(start, Solution) or not is_plain(self.problem, self.settings):
             return self.drive(optimise, start)
-        large = not (tracing() or is_hosted(self.batch, self.scale))
+        large = not (tracing() or suits_host(self.batch, self.scale))
         if large or (search and search.unset.any()):
             start = self.map(begin, start, self.settings)  # so that all climbs share one kernel
         if large and self.restarts == 1 and self.rule.alone:

@@ -82,9 +82,8 @@ def test_only_one_dataset_of_independent_rows_is_sharded():
         jx.mle(jx.Normal(), jx.shard(np.ones(0)))
 
 
-def test_wide_lanes_agree_with_narrow_ones(monkeypatch):
+def test_wide_lanes_agree_with_narrow_ones(monkeypatch, as_accelerator):
     narrow = jobs.study()
-    monkeypatch.setattr(lanes, "is_accelerator", lambda device: True)
-    monkeypatch.setattr(lanes, "memory_of", lambda device: 1 << 32)
+    as_accelerator()
     monkeypatch.setattr(lanes, "_ACCELERATOR_LANES", 64)  # so that the last chunk is partly empty
     np.testing.assert_allclose(jobs.estimates(jobs.study()), jobs.estimates(narrow), 1e-9)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxest._runtime.lanes import fill
+from jaxest._runtime.devices import fill
 from jaxest._runtime.tracing import aligned_empty, is_tracer, namespace
 from jaxest.core.errors import DataError
 from jaxest.core.form import MISSING_INDEX, Form, is_missing

@@ -11,6 +11,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxest._runtime.batch import put
+from jaxest._runtime.devices import resident
 from jaxest._runtime.tracing import namespace, tracing
 from jaxest._types import Data, Fixed, Prior, Seed, Tied, Weights
 from jaxest.core.data.grouping import take_in_groups
@@ -159,9 +160,10 @@ def em(
         max_iter = 2 * _ACCELERATED_STEPS if accelerate else 10_000
     run = prepare(intake, restarts, key, max_iter, tol, progress)
     run.unset = run.unset if accelerate else None
-    solution, history = solve_by_em(
-        run, accelerate, intake.size is None if trace is None else trace
-    )
+    with resident(intake.batch):
+        solution, history = solve_by_em(
+            run, accelerate, intake.size is None if trace is None else trace
+        )
     method = "EM, to the posterior mode" if prior else "EM"
     return announce(assemble(intake, run, solution, method, history))
 
