@@ -14,7 +14,7 @@ from jaxest._jaxpr.jaxprs import reads
 
 # These cost nothing where they are used, and memory anywhere else.
 _FREE = {"broadcast_in_dim", "iota", "reshape", "squeeze"}
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vmap_call": "call"}
 
 
 def hoisted(closed: Any) -> Any:

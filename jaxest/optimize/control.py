@@ -11,6 +11,7 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 
 from jaxest._runtime.tracing import is_tracer, namespace, tracing
 
@@ -47,7 +48,7 @@ def while_loop[T](
     So all that differs between problems must reach `step` through `state` or `given`.
     """
     if tracing():
-        return lax.while_loop(running, lambda state: step(state, given), state)
+        return lax.while_loop(running, lambda state: step(state, given), _mapped_alike(state))
     active = running(state)
     if not active.ndim:
         while active:
@@ -60,6 +61,18 @@ def while_loop[T](
             problems, state, given = _subset((problems, state, given), active)
         active = running(state := step(state, given))
     return _merged([*ended, (problems, state)]) if ended else state
+
+
+@custom_vmap
+def _mapped_alike(state: Any) -> Any:
+    """Under `vmap`, map every leaf. Else JAX traces a loop again and again to learn which vary."""
+    return state
+
+
+@_mapped_alike.def_vmap
+def _(size: int, mapped: list[Any], state: Any) -> tuple[Any, Any]:
+    spread = lambda x, has_axis: x if has_axis else lax.broadcast(x, (size,))
+    return jax.tree.map(spread, state, mapped[0]), jax.tree.map(lambda _: True, state)
 
 
 def when[T](condition: Any, update: Callable[[T, Any], T], state: T, given: Any) -> T:
