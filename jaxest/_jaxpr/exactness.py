@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
-from jaxest._jaxpr.jaxprs import name_of, run
+from jaxest._jaxpr.jaxprs import BETALN, builtin_name, name_of, run
 from jaxest.special.rules import SEAMLESS
 
 
@@ -118,7 +118,7 @@ def _asks(equation: JaxprEqn, inputs: list[Any], need: Need, generic: bool) -> l
         return [need] * count
     if name in _CONTINUOUS or is_seamless(equation) or _is_square(equation):
         return [Need.CLOSE if generic else Need.EXACT] * count
-    if name in _SINGULAR:
+    if name in _SINGULAR or builtin_name(equation) == BETALN:
         return [need if name == "div" else Need.EXACT_DATA, Need.EXACT_DATA]
     if name in _CONTROL_FLOW:
         bodies = jaxprs_in_params(equation.params)

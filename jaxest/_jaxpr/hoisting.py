@@ -10,11 +10,10 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxest._jaxpr.fusion import with_barriers
-from jaxest._jaxpr.jaxprs import reads
+from jaxest._jaxpr.jaxprs import CALLS, reads
 
 # These cost nothing where they are used, and memory anywhere else.
 _FREE = {"broadcast_in_dim", "iota", "reshape", "squeeze"}
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vmap_call": "call"}
 
 
 def hoisted(closed: Any) -> Any:
@@ -50,8 +49,8 @@ class _Program:
         renamed = lambda atoms: [x if isinstance(x, Literal) else names[x] for x in atoms]
         for equation in jaxpr.eqns:
             name, given = equation.primitive.name, renamed(equation.invars)
-            if name in _CALLS:
-                results = self.walk(equation.params[_CALLS[name]], given)
+            if name in CALLS:
+                results = self.walk(equation.params[CALLS[name]], given)
             elif name == "while":
                 results = self._loop(equation, given)
             else:

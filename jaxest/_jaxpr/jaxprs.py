@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,9 @@ from jax.interpreters.partial_eval import dce_jaxpr
 # A rule gets an equation, its inputs and which of them vary; it returns the outputs.
 Rule = Callable[[JaxprEqn, list[Any], list[bool]], list[Any]]
 
+# The primitives that only call a jaxpr, and where each keeps it.
+CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vmap_call": "call"}
+BETALN = "_betaln"  # a call that rules meet whole
 _STEPS = ("floor", "ceil", "round", "sign", "rem", "stop_gradient")
 
 
@@ -28,6 +32,15 @@ def name_of(equation: JaxprEqn) -> str:
     """The name of the primitive, or of the function where that has its own derivative."""
     if equation.primitive.name == "custom_jvp_call":
         return str(equation.params["call_jaxpr"].jaxpr.debug_info.func_name)
+    return equation.primitive.name
+
+
+def builtin_name(equation: JaxprEqn) -> str:
+    """The name of the primitive, or of the function that it calls if that is JAX's own."""
+    called = equation.params.get(CALLS.get(equation.primitive.name, ""))
+    source = called and called.jaxpr.debug_info
+    if source and (source.func_filename or "").startswith(jax.__path__[0] + os.sep):
+        return str(source.func_name)
     return equation.primitive.name
 
 
@@ -113,7 +126,7 @@ def _run(
 
     for equation in jaxpr.eqns:
         values, varies = read(equation.invars)
-        if equation.primitive.name == "jit":
+        if equation.primitive.name == "jit" and builtin_name(equation) != BETALN:
             values, varies = _run(equation.params["jaxpr"], values, varies, rule)
         else:
             values = rule(equation, values, varies)

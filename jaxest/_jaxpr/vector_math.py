@@ -17,12 +17,13 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jaxest._jaxpr.exactness import Need, is_seamless, needs
-from jaxest._jaxpr.jaxprs import Planned, Rule, enter_custom_jvp, name_of, rewrite
+from jaxest._jaxpr.jaxprs import BETALN, Planned, Rule, builtin_name, enter_custom_jvp, rewrite
 from jaxest._jaxpr.quotients import as_power, divide_by_shared, operands, quotient_rule, sound_log
+from jaxest.special import gamma
 from jaxest.special.elementary import LOG_ROOT_TWO_PI, horner, sigmoid, sigmoid_complement
-from jaxest.special.gamma import stirling_error_beyond_one
 from jaxest.special.rules import piecewise, seamless, with_slopes
 
+_LEFT_TO_JAX = Need.NOTHING, Need.EXACT
 _ROOT_HALF = int(np.float64(math.sqrt(0.5)).view(np.int64))
 _MAGIC = 1.5 * 2.0**52  # adding a small integer to its bits converts that integer to a float
 _LOG_TWO = 0.6931471803691238, 1.9082149292705877e-10  # the first's multiples are exact
@@ -111,20 +112,40 @@ def _shifted(x: Array) -> Array:
     return jnp.where(x < 0, 1 - x, jnp.where(x < 1, x + 1, x))
 
 
-def _sine(x: Array) -> Array:
-    """|sin(pi x)| / pi where x is negative; x up to one; and one beyond."""
+def _sine_of_turns(x: Array) -> Array:
+    """|sin(pi x)| / pi."""
     r = x - jnp.round(x)
     r = jnp.where(r < 0, -r, r)
-    return jnp.where(x < 0, r * horner(_SINC, r * r), jnp.where(x < 1, x, 1))
+    return r * horner(_SINC, r * r)
+
+
+def _sine(x: Array) -> Array:
+    """|sin(pi x)| / pi where x is negative; x up to one; and one beyond."""
+    return jnp.where(x < 0, _sine_of_turns(x), jnp.where(x < 1, x, 1))
 
 
 @piecewise
 def lgamma(x: Array) -> Array:
     w = _shifted(x)
-    main = (w - 0.5) * sound_log(w) - w + LOG_ROOT_TWO_PI + stirling_error_beyond_one(1 / w)
+    main = (w - 0.5) * sound_log(w) - w + LOG_ROOT_TWO_PI + gamma.stirling_error_beyond_one(1 / w)
     value = jnp.where(x < 0, -main, main) - sound_log(_sine(x))
     value -= jnp.where((x == 1) | (x == 2), lax.stop_gradient(value), 0)  # the slopes remain
     return jnp.where(jnp.abs(x) > _LGAMMA_OVERFLOWS, jnp.inf, value)
+
+
+@piecewise
+def betaln(a: Array, b: Array) -> Array:
+    """The log of |B(a, b)|. Reflection brings the arguments above zero."""
+    low, high, total = jnp.where(a < b, a, b), jnp.where(a < b, b, a), a + b
+    cases = [low > 0, total > 0, high > 0]
+    first = jnp.select(cases, [low, 1 - low, 1 - total], 1 - low)
+    second = jnp.select(cases, [high, total, high], 1 - high)
+    of_low, of_high, of_total = map(_sine_of_turns, (low, high, total), strict=True)
+    ratio = jnp.where((of_low == 0) & (of_total == 0), 1, of_low / of_total)  # two poles cancel
+    divisor = jnp.select(cases, [1, of_low * high, ratio], ratio * of_high * (1 - total))
+    value = gamma.betaln(first, second)
+    value = jnp.where(cases[0] | (cases[2] & ~cases[1]), value, -value) - sound_log(divisor)
+    return jnp.where((high == jnp.inf) & (low > 0), -jnp.inf, value)
 
 
 @seamless
@@ -166,11 +187,13 @@ def logaddexp(a: Array, b: Array) -> Array:
 _REPLACEMENTS: dict[str, Any] = {
     "pow": power,
     "lgamma": lgamma,
+    BETALN: betaln,
     "erf": erf,
     "sin": sin,
     "cos": cos,
     "logaddexp": logaddexp,
 }
+_COSTLY = ("lgamma", BETALN)  # JAX's derivatives of these matter even once in a pass
 
 
 def _exact(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[Any]:
@@ -179,12 +202,15 @@ def _exact(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[A
     return quotient_rule(equation, inputs, varying)
 
 
+def _are_double(inputs: list[Any]) -> bool:
+    return all(jax.typeof(x).dtype == jnp.float64 for x in inputs)
+
+
 def _fast(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[Any]:
-    name, double = name_of(equation), lambda x: jax.typeof(x).dtype == jnp.float64
-    # XLA's derivatives of log gamma are slow enough to matter even once in a pass.
-    if (any(varying) or name == "lgamma") and name in _REPLACEMENTS and all(map(double, inputs)):
+    name = builtin_name(equation)
+    if name in _REPLACEMENTS and (any(varying) or name in _COSTLY) and _are_double(inputs):
         return [_REPLACEMENTS[name](*operands(equation, inputs))]
-    if name == "div" and varying == [True, False] and all(map(double, inputs)):
+    if name == "div" and varying == [True, False] and _are_double(inputs):
         return [divide_by_shared(*inputs)]
     if any(varying) and equation.primitive.name == "custom_jvp_call":
         rule = _fast if is_seamless(equation) else _inner
@@ -199,8 +225,8 @@ def vector_plan(
     remaining = iter(needs(closed, parameters, of_outputs))
 
     def rule(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[Any]:
-        chosen = _exact if next(remaining) in (Need.NOTHING, Need.EXACT) else _fast
-        ours = equation.primitive.name in (*_REPLACEMENTS, "div", "custom_jvp_call")
+        chosen = _exact if next(remaining) in _LEFT_TO_JAX else _fast
+        ours = equation.primitive.name in (*_REPLACEMENTS, "div", "jit", "custom_jvp_call")
         return (chosen if ours else otherwise)(equation, inputs, varying)
 
     return rule
@@ -217,9 +243,21 @@ def _outer(closed: Any, varying: Sequence[bool]) -> Rule:
     return vector_plan(closed, [not varies for varies in varying], Need.CLOSE)
 
 
+@Planned
+def _brief(closed: Any, varying: Sequence[bool]) -> Rule:
+    """Only JAX's log beta is replaced, as its derivatives would compile for many seconds."""
+    remaining = iter(needs(closed, [not varies for varies in varying], Need.CLOSE))
+
+    def rule(equation: JaxprEqn, inputs: list[Any], varying: list[bool]) -> list[Any]:
+        replaced = next(remaining) not in _LEFT_TO_JAX and builtin_name(equation) == BETALN
+        return (_fast if replaced else quotient_rule)(equation, inputs, varying)
+
+    return rule
+
+
 def vectorised(fn: Callable[..., Any], wanted: bool = True) -> Callable[..., Any]:
     """`fn(row, *parameters)` with these functions wherever the argument depends on the row.
 
     They take longer to compile, so for brief work they are not `wanted`.
     """
-    return rewrite(fn, _outer if wanted and jax.default_backend() == "cpu" else quotient_rule)
+    return rewrite(fn, _outer if wanted and jax.default_backend() == "cpu" else _brief)

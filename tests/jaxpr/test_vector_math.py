@@ -77,6 +77,34 @@ def test_log_gamma_and_two_derivatives():
     assert (poles == np.inf).all()
 
 
+def test_log_beta_and_its_slopes():
+    whole = [*range(-4, 4), 0.5, -2.5]
+    pairs = [*itertools.product(whole, whole), (2, np.inf), (np.nan, 1)]
+    x = np.concatenate([10 ** RNG.uniform(-9, 12, (500, 2)), RNG.uniform(-30, 30, (500, 2))])
+    a, b = np.concatenate([x, pairs]).T
+    fn = vector_math.vectorised(jax.scipy.special.betaln, False)
+    assert "_betaln" not in str(jax.make_jaxpr(fn)(1.0, 2.0))
+    expected = jax.jit(jax.scipy.special.betaln)(a, b)
+    np.testing.assert_allclose(jax.jit(jax.vmap(fn))(a, b), expected, 1e-13, 1e-12)
+    (a, b), psi = x.T, scipy.special.psi
+    slopes = jax.jit(jax.vmap(jax.grad(fn, (0, 1))))(a, b)
+    np.testing.assert_allclose(slopes, [psi(a) - psi(a + b), psi(b) - psi(a + b)], 1e-9, 1e-13)
+
+
+def test_a_user_s_function_of_the_same_name_is_left_alone():
+    @jax.custom_jvp
+    def logaddexp(a, b):
+        return a * b
+
+    logaddexp.defjvps(lambda da, _, a, b: da * b, lambda db, _, a, b: db * a)
+
+    @jax.jit
+    def _betaln(a, b):
+        return a - b
+
+    assert vector_math.vectorised(lambda x, a: logaddexp(x, a) + _betaln(x, a))(3.0, 2.0) == 7
+
+
 def test_a_rewritten_function_has_the_same_value_and_derivatives():
     def fn(x):
         a, b = x
