@@ -103,7 +103,7 @@ def drive(
         return each
     if not suits_host(batch, count):
         if needed is None:
-            return batch.map(procedure, members, each, shared, progress)
+            return batch.map(procedure, members, each, shared, progress, len(members) == 1 < count)
         return batch.update(needed, procedure, members, each, shared, progress)
     alike = is_small(batch, count)
     with batch.compiling_for(1 if alike else count), np.errstate(all="ignore"):
