@@ -31,6 +31,11 @@ _COSTS = {
 }
 
 
+def is_elementwise(equation: JaxprEqn) -> bool:
+    """Whether XLA computes the result inside the loops that read it."""
+    return equation.primitive.name in _COSTS
+
+
 def with_barriers(equations: list[JaxprEqn], outputs: Sequence[Any]) -> list[JaxprEqn]:
     """The same computation, in which the values that are worth it are stored."""
     chosen, result = _worth_storing(equations, outputs), []
@@ -51,7 +56,7 @@ def _worth_storing(equations: list[JaxprEqn], outputs: Sequence[Any]) -> set[int
     size = lambda v: max(math.prod(getattr(v.aval, "shape", ())), 1)
     readers = Counter(v for equation in equations for v in reads(equation))
     costs: dict[Any, float] = defaultdict(float)  # of a value, with those that only it reads
-    for equation in (x for x in equations if x.primitive.name in _COSTS):
+    for equation in filter(is_elementwise, equations):
         result = equation.outvars[0]
         own = (costs[v] * size(v) / size(result) for v in reads(equation) if readers[v] == 1)
         costs[result] = _COSTS[equation.primitive.name] + sum(own)
@@ -60,7 +65,7 @@ def _worth_storing(equations: list[JaxprEqn], outputs: Sequence[Any]) -> set[int
     loops: dict[Any, dict[int, int]] = defaultdict(dict)  # the length of each that needs a value
     loops.update({v: {id(v): size(v)} for v in outputs if not isinstance(v, Literal)})
     for equation in reversed(equations):
-        if equation.primitive.name in _COSTS:
+        if is_elementwise(equation):
             result = equation.outvars[0]
             within = loops[result]
             repeats = sum(min(length / size(result), _MOST_REPEATS) for length in within.values())

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from jaxest._jaxpr.fusion import with_barriers
+from jaxest._jaxpr.fusion import is_elementwise, with_barriers
 from jaxest._jaxpr.jaxprs import CALLS, reads
 
 # These cost nothing where they are used, and memory anywhere else.
@@ -18,6 +18,8 @@ _FREE = {"broadcast_in_dim", "iota", "reshape", "squeeze"}
 
 def hoisted(closed: Any) -> Any:
     """A closed jaxpr of the same function. It has lost its own derivative rules."""
+    if closed.effects:  # their number and order must stay
+        return closed
     program = _Program()
     inputs = [Var(v.aval) for v in closed.jaxpr.invars]
     outputs = program.walk(closed, inputs)
@@ -28,7 +30,7 @@ def hoisted(closed: Any) -> Any:
 
 def _like(closed: Any, *parts: Any) -> Jaxpr:
     names = closed.jaxpr.debug_info.with_unknown_names()
-    return Jaxpr(*parts, effects=closed.jaxpr.effects, debug_info=names)  # type: ignore[misc]
+    return Jaxpr(*parts, debug_info=names)  # type: ignore[misc]
 
 
 class _Program:
@@ -39,6 +41,7 @@ class _Program:
         self.depths: dict[Var, int] = {}
         self.constants: dict[Var, Any] = {}
         self.free: dict[Var, JaxprEqn] = {}  # repeated wherever they are read
+        self.literal: set[Var] = set()  # masks and the like, which XLA folds where it sees them
         self.known: dict[Any, list[Var]] = {}
 
     def walk(self, closed: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -63,7 +66,7 @@ class _Program:
         needed = dict.fromkeys(x for x in outputs if not isinstance(x, Literal))
         kept = []
         for equation in reversed(self.loops.pop()):
-            if equation.effects or any(v in needed for v in equation.outvars):
+            if any(v in needed for v in equation.outvars):
                 kept.append(equation)
                 needed.update(dict.fromkeys(reads(equation)))
         outer = lambda v: self.depths.get(v, 0) < len(self.loops)
@@ -82,20 +85,21 @@ class _Program:
         elif name == "cond":
             params = params | {"branches": tuple(map(hoisted, params["branches"]))}
         key = equation.primitive, *params.items(), *map(_identity, inputs)
-        if equation.effects or key not in self.known:
+        if key not in self.known:
             self.known[key] = self._add(equation, inputs, params)
         return self.known[key]
 
     def _add(self, equation: JaxprEqn, inputs: list[Any], params: dict[str, Any]) -> list[Var]:
         outputs = [Var(v.aval) for v in equation.outvars]
         new = equation.replace(inputs, outputs, params=params)
-        depths = [self.depths.get(v, 0) for v in reads(new)]
-        depth = len(self.loops) - 1 if new.effects else max(depths, default=0)
+        depth = max((self.depths.get(v, 0) for v in reads(new)), default=0)
         self.loops[depth].append(new)
         self.depths.update(dict.fromkeys(outputs, depth))
-        constant = all(v in self.free and _is_constant(self.free, v) for v in reads(new))
-        if len(outputs) == 1 and not new.effects and (new.primitive.name in _FREE or constant):
+        constant = is_elementwise(new) and self.literal.issuperset(reads(new))
+        if constant or new.primitive.name in _FREE:
             self.free[outputs[0]] = new
+            if self.literal.issuperset(reads(new)):
+                self.literal.add(outputs[0])
         return outputs
 
     def _loop(self, equation: JaxprEqn, inputs: list[Any]) -> list[Var]:
@@ -112,10 +116,6 @@ class _Program:
             params |= {f"{part}_jaxpr": ClosedJaxpr(jaxpr, []), f"{part}_nconsts": len(outer)}
             captured += outer
         return self._add(equation, [*captured, *given], params)
-
-
-def _is_constant(free: dict[Var, JaxprEqn], v: Var) -> bool:
-    return v in free and all(_is_constant(free, x) for x in reads(free[v]))
 
 
 def _identity(x: Any) -> Any:

@@ -101,20 +101,18 @@ def _compile(
         for shape, dtype, weak, sharding in kinds
     ]
     plain = lambda *leaves: kernel(*structure.unflatten(leaves))
-    flat = functools.wraps(kernel)(plain if quickly or on_accelerator() else _rearranged(plain))
+    flat = functools.wraps(kernel)(
+        plain if quickly or on_accelerator() else _rearranged(plain, shapes)
+    )
     del flat.__wrapped__
     options = _COMPILER_OPTIONS | (_QUICK_OPTIONS if quickly else {})
     return _compilers.submit(_built, jax.jit(flat).lower(*shapes), options)
 
 
-def _rearranged(kernel: Kernel) -> Kernel:
-    def rearranged(*leaves: Any) -> Any:
-        closed, shapes = jax.make_jaxpr(kernel, return_shape=True)(*leaves)
-        return jax.tree.unflatten(
-            jax.tree.structure(shapes), jaxpr_as_fun(hoisted(closed))(*leaves)
-        )
-
-    return rearranged
+def _rearranged(kernel: Kernel, shapes: list[Any]) -> Kernel:
+    traced = jax.jit(kernel).trace(*shapes).lojax
+    flat = jaxpr_as_fun(hoisted(traced.jaxpr))
+    return lambda *leaves: jax.tree.unflatten(traced.out_tree, flat(*leaves))
 
 
 def _built(lowered: Any, options: dict[str, Any]) -> Kernel:

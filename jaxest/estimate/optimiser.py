@@ -57,17 +57,14 @@ def _evaluated(problem: Problem, solution: Solution, _: None) -> Solution:
     return moved(problem, solution, solution.free, value, reason, jnp.zeros((0, 0)))
 
 
-def _approaches(problem: Problems, settings: Settings) -> bool:
+def approaches(problem: Problems, settings: Settings) -> bool:
+    """Whether a first-order method takes a new start most of the way."""
     return settings.optimizer is not None or problem.layout.free_size > FIRST_ORDER_SIZE
 
 
-def _pilots(problem: Problems) -> bool:
+def samples_rows(problem: Problems) -> bool:
+    """Whether a new start is first taken to the maximum of a sample of the rows."""
     return problem.blocks >= th.PILOT_BLOCKS * th.PILOT_STRIDE
-
-
-def is_plain(problem: Problem, settings: Settings) -> bool:
-    """Whether `optimise` treats a new start as it does an earlier solution."""
-    return not (_approaches(problem, settings) or _pilots(problem))
 
 
 def optimise(problem: Problems, start: Solution | Array, settings: Settings) -> Solution:
@@ -76,9 +73,9 @@ def optimise(problem: Problems, start: Solution | Array, settings: Settings) -> 
     fresh = not isinstance(start, Solution)
     if layout.free_size == 0:
         return problem.run(_evaluated, solution)
-    if fresh and _approaches(problem, settings):
+    if fresh and approaches(problem, settings):
         solution = problem.run(_approach, solution, (settings, _HANDOVER_GAIN))
-    piloted = fresh and _pilots(problem)
+    piloted = fresh and samples_rows(problem)
     before = Iterate.before(solution.free)
     attempts = _Attempts(before.streak + (_PILOT if piloted else _FIRST), solution.free, before)
     attempt = lambda attempts, given: _attempt(settings.tol, piloted, attempts, *given)

@@ -9,12 +9,19 @@ from jax import lax
 
 from jaxest._runtime.batch import Batch, take
 from jaxest._runtime.tracing import namespace, tracing
+from jaxest.core.data.sampling import tabulated
 from jaxest.core.problem import Problem
 from jaxest.estimate.driver import Procedure, drive, is_small, suits_host
 from jaxest.estimate.evaluate import foresee_fit
 from jaxest.estimate.implicit import attach
 from jaxest.estimate.optima import Optima, standing
-from jaxest.estimate.optimiser import is_plain, optimise, optimise_without_hessian, relabel
+from jaxest.estimate.optimiser import (
+    approaches,
+    optimise,
+    optimise_without_hessian,
+    relabel,
+    samples_rows,
+)
 from jaxest.estimate.pilot import climb_from_pilot
 from jaxest.estimate.refine import refined
 from jaxest.estimate.search.highest import highest
@@ -128,14 +135,20 @@ class Run:
         return solution
 
     def _climb(self, search: Multistart | None, start: Any) -> Solution:
-        if isinstance(start, Solution) or not is_plain(self.problem, self.settings):
+        """The first climbs, by a short cut where the data offer one."""
+        if isinstance(start, Solution) or approaches(self.problem, self.settings):
+            return self.drive(optimise, start)
+        begun = lambda: self.map(begin, start, self.settings)
+        single = type(self.batch) is Batch and self.batch.is_one and not tracing()
+        if single and (table := tabulated(self._problems().groups[0])):
+            return dataclasses.replace(self, batch=Batch.of(table)).drive(optimise, begun())
+        if samples_rows(self.problem):
             return self.drive(optimise, start)
         large = not (tracing() or suits_host(self.batch, self.scale))
-        if large or (search and search.unset.any()):
-            start = self.map(begin, start, self.settings)  # so that all climbs share one kernel
         if large and self.restarts == 1 and self.rule.alone:
-            return climb_from_pilot(self, search, start)
-        return self.drive(optimise, start)
+            return climb_from_pilot(self, search, begun())
+        # The search starts from solutions, and so shares this kernel if it does too.
+        return self.drive(optimise, begun() if large or (search and search.unset.any()) else start)
 
     def _search(self) -> Multistart | None:
         if self.unset is None:

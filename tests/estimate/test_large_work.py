@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 import statsmodels.api as sm
 from jax.scipy import special
 
@@ -11,6 +12,7 @@ import jaxest as jx
 from jaxest._runtime import batch
 from jaxest._runtime.kernels import call
 from jaxest.core.data.intake import take_in
+from jaxest.core.data.sampling import tabulated
 from jaxest.core.gram import expand_loglik
 from jaxest.estimate import pilot
 
@@ -91,6 +93,19 @@ def test_many_rows_and_columns(rare, monkeypatch):
     expected = sm.OLS(y, x).fit()
     np.testing.assert_allclose(fit.params["beta"], expected.params, 1e-9)
     np.testing.assert_allclose(fit.se["beta"], expected.bse / expected.scale**0.5, 1e-9)
+
+
+def test_a_long_column_of_counts_is_tabulated():
+    rng = np.random.default_rng(0)
+    x, weights = rng.poisson(9, 40_000) + 3.0, rng.integers(0, 3, 40_000)
+    fit = jx.mle(jx.Poisson(), x, weights=weights)
+    assert tabulated(fit.problems.groups[0]).rows == 32
+    rate = np.average(x, weights=weights)
+    expected = rate, np.sqrt(rate / weights.sum()), weights @ scipy.stats.poisson.logpmf(x, rate)
+    np.testing.assert_allclose([fit.params["rate"], fit.se["rate"], fit.loglik], expected, 1e-6)
+    for odd in (0.5, np.nan, np.inf, 1e9):
+        x[-1] = odd
+        assert tabulated(take_in(jx.Poisson(), x).batch.groups[0]) is None
 
 
 class Location(jx.Model):

@@ -8,9 +8,11 @@ import numpy as np
 from jax import Array
 
 from jaxest._runtime.batch import Batch
+from jaxest.core.data.padding import bucket
 from jaxest.core.problem import Problem
 
 _GOLDEN = 0.6180339887
+_LONG_COLUMN, _REPEATS = 1 << 15, 8  # rows in all and for each value, beyond which a table pays
 
 
 def strata(count: int) -> np.ndarray:
@@ -43,3 +45,29 @@ def row_sample(batch: Batch[Problem], members: np.ndarray, rows: int) -> Batch[P
     ranks = tuple(x.ndim - 1 for x in leaves)
     sample = Batch((jax.tree.unflatten(jax.tree.structure(like), leaves),), (ranks,))
     return sample.member(0) if len(members) == 1 else sample
+
+
+@np.errstate(invalid="ignore")
+def tabulated(problem: Problem) -> Problem | None:
+    """The same likelihood, from a row for each value of a long column of counts; else None."""
+    if not (problem.form.rowwise and problem.shards == len(problem.columns) == 1):
+        return None
+    column, weights = jax.tree.map(
+        lambda x: x[: problem.length], (*problem.columns, problem.weights)
+    )
+    if (
+        column.ndim > 1
+        or len(column) < _LONG_COLUMN
+        or (column[spread_rows(problem, 64)] % 1).any()
+    ):
+        return None
+    low, whole = column.min(), column.astype(int)
+    if not column.max() - low < len(column) / _REPEATS or (whole != column).any():
+        return None
+    counts = np.bincount(whole - int(low), weights)
+    seen = np.flatnonzero(counts)
+    rows = np.resize(seen, bucket(len(seen)))
+    counts = np.where(np.arange(len(rows)) < len(seen), counts[rows], 0.0)
+    return problem.replace(
+        columns=((rows + low).astype(column.dtype),), weights=counts, length=None
+    )
