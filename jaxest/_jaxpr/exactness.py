@@ -1,6 +1,6 @@
 """Find the operations whose last digits can show, and leave those to JAX.
 
-`floor(log10(1000))` and `sqrt(log(x) - log(least))` turn an error in the last digit into another
+`floor(1000 ** (1 / 3))` and `sqrt(x**a - least**a)` turn an error in the last digit into another
 answer. So each operation tells those before it what it needs, from the outputs backwards.
 """
 
