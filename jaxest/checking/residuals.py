@@ -186,7 +186,8 @@ def _marginal_tails(problem: Problem, setting: Setting, place: Place, draws: int
         return _tails(place, own, row) if censored or not own.defines("sample") else None
 
     def below(number: Any) -> Array | None:
-        effects = draw_effects(model, key_for(setting.key, number), problem.data(), problem.rows)
+        key, chains = key_for(setting.key, number), setting.extras.chains
+        effects = draw_effects(model, key, problem.data(), problem.rows, chains)
         logs = _by_row(problem, setting._replace(effects=effects), tails)
         return None if logs is None else jnp.exp(logs[..., 0])
 

@@ -13,7 +13,14 @@ from jaxest._jaxpr.degree import degrees
 from jaxest._jaxpr.jaxprs import used_inputs
 from jaxest._runtime.code import Trace, is_built_in, trace
 from jaxest._runtime.fingerprint import Fingerprint, digest
-from jaxest.core.effects.coordinates import Block, at_coordinates, blocks_of, centred, log_prior
+from jaxest.core.effects.coordinates import (
+    Block,
+    at_coordinates,
+    blocks_of,
+    centred,
+    label_names,
+    log_prior,
+)
 from jaxest.core.effects.fields import effects_of
 from jaxest.core.errors import ModelError
 from jaxest.core.latent.marginal import derived_uses, has_latent, refinement
@@ -134,7 +141,7 @@ def _joint(
 ) -> tuple[Trace, bool, Any]:
     """Every kind of term in the joint density, whether all are quadratic in the effects, and the
     columns of labels that they read."""
-    labels = [name for x in blocks for name in (*x.by, x.over) if name]
+    labels = label_names(blocks)
 
     def terms(model: Any, free: Array, columns: list[Any]) -> list[Any]:
         data = assemble(columns)

@@ -25,6 +25,7 @@ from jaxest.core.data.columns import as_arrays
 from jaxest.core.errors import ModelError
 from jaxest.core.latent.domains import Domain
 from jaxest.core.latent.marginal import has_latent, marginal_log_prob
+lazy from jaxest.core.data.preparation import has_own_preparation
 lazy from jaxest.core.effects.fields import effects_of
 lazy from jaxest.core.effects.likelihood import marginal_log_likelihood
 
@@ -243,7 +244,9 @@ class Model(eqx.Module):
         """
         if effects_of(self):
             return marginal_log_likelihood(self, data)
-        return jnp.asarray(call_current(_total, self, as_arrays(data)))
+        # Our own preparation, such as a formula's, may be repeated. The user's may not.
+        model, data = (self, data) if has_own_preparation(self) else self.prepare_data(data)
+        return jnp.asarray(call_current(_total, model, as_arrays(data)))
 
     def log_likelihood_terms(self, data: Data) -> Array:
         """A term for each step of dependent `data`, (steps,), for the total and robust errors."""

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxest._runtime.kernels import call_current
-from jaxest._runtime.tracing import is_tracer
+from jaxest._runtime.tracing import is_tracer, tracing
 from jaxest._types import Data, Seed
 from jaxest.core.data.columns import as_arrays
 from jaxest.core.data.frames import (
@@ -22,7 +22,7 @@ from jaxest.core.data.frames import (
     values_of,
 )
 from jaxest.core.data.snapshot import snapshot
-from jaxest.core.effects.draws import draw_effects
+from jaxest.core.effects.draws import Chains, draw_effects
 from jaxest.core.effects.fields import effects_of, with_effects
 from jaxest.core.effects.labels import with_numeric_labels
 from jaxest.core.errors import DataError, ModelError, check_count, listing
@@ -55,19 +55,27 @@ def simulate(model: Any, key: Seed = None, n: int | None = None, design: Data = 
         n, design = None, n  # a design given by position
     if n is not None:
         check_count("n", n)
+    given = design = collected(design)
     if design is not None:
-        model, design = model.prepare_data(collected(design))
+        model, design = model.prepare_data(design)
     arrays = None if design is None else as_arrays(with_numeric_labels(model, design))
     drawn = call_current(_draw, model, key_data(key), None if n is None else int(n), arrays)
-    return _with_design(drawn, design)
+    # A fit prepares its data again, except under a trace, where it needs a formula's matrix.
+    again = not tracing() and all(isinstance(as_table(x), Mapping) for x in (given, design))
+    return _with_design(drawn, given if again else design)
 
 
 def draw(
-    model: Any, key: Array, n: int | None = None, design: Any = None, effects: Any = None
+    model: Any,
+    key: Array,
+    n: int | None = None,
+    design: Any = None,
+    effects: Any = None,
+    chains: Chains | None = None,
 ) -> Any:
     """The traceable core of `simulate`. `key` is a JAX key, and `design` a pytree of arrays.
 
-    Random effects are drawn too, unless `effects` has their values at each row.
+    Random effects are drawn too, along any `chains`, unless `effects` has their values by row.
     """
     if n is None and design is None:
         raise DataError("Give n, the number of rows to draw, or a design with their covariates.")
@@ -95,7 +103,7 @@ def draw(
     values: dict[str, Array] = {}
     if has_effects:
         key, other = jax.random.split(key)
-        values = effects or draw_effects(model, other, design, rows)
+        values = effects or draw_effects(model, other, design, rows, chains)
     reads_row = design is not None and len(inspect.signature(model.sample).parameters) > 1
 
     def one(key: Array, row: Any, values: dict[str, Array]) -> Any:

@@ -8,10 +8,13 @@ import numpy as np
 from jax import Array
 
 from jaxest.core.effects.coordinates import at_coordinates
+from jaxest.core.effects.draws import Chains
 from jaxest.core.effects.fields import effects_of
 from jaxest.core.effects.joint import Joint
 from jaxest.core.effects.mode import mode_of
 from jaxest.core.effects.problem import Mixed
+
+_UNCOUNTED = 2**31 - 1  # beyond every coordinate
 
 
 class Groups(NamedTuple):
@@ -42,6 +45,22 @@ def first_rows(of_rows: np.ndarray) -> np.ndarray:
     """The first row of each group."""
     groups, first = np.unique(of_rows, return_index=True)
     return first[groups >= 0]
+
+
+def chains_of(problem: Mixed) -> Chains:
+    """Those of one dataset's likelihood. Rows that do not count share a last chain of one step."""
+    grouping, chains, start = problem.grouping, {}, 0
+    for block, priors in zip(problem.form.effects, grouping.priors, strict=True):
+        if block.serial:
+            filled, coordinates = np.asarray(grouping.filled), np.full(problem.rows, _UNCOUNTED)
+            own = np.broadcast_to(grouping.cells.coordinates[start], filled.shape)
+            coordinates[np.asarray(grouping.rows)[filled]] = own[filled]
+            # A chain's states have consecutive coordinates.
+            firsts = np.union1d(priors[0].coordinates[0], _UNCOUNTED)
+            chain = np.searchsorted(firsts, coordinates, side="right") - 1
+            chains[block.name] = chain, (coordinates - firsts[chain]) // block.size
+        start += block.size
+    return chains
 
 
 def fitted_effects(problem: Mixed) -> dict[str, Array]:

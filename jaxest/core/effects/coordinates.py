@@ -32,6 +32,16 @@ class Block(NamedTuple):
     shape: tuple[int, ...]
     terms: tuple[str, ...]
 
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The columns of its labels: those of its groups, and that of its steps."""
+        return (*self.by, self.over) if self.over else self.by
+
+
+def label_names(blocks: Sequence[Block]) -> list[str]:
+    """The columns of labels that any of these effects reads."""
+    return list(dict.fromkeys(name for block in blocks for name in block.columns))
+
 
 def distribution(found: Found, previous: Array | None = None) -> Any:
     """The effect's distribution; for a process, that of its first state or of the next."""

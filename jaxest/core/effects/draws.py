@@ -12,14 +12,24 @@ from jaxest.core.effects.fields import Found, effects_of, with_effects
 from jaxest.core.errors import DataError
 from jaxest.core.model import Model
 
+Chains = dict[str, tuple[Any, Any]]  # for each process, the chain and the step of each row
 
-def draw_effects(model: Model, key: Array, design: Any, rows: int) -> dict[str, Array]:
-    """The value at each row of each effect that has none."""
+
+def draw_effects(
+    model: Model, key: Array, design: Any, rows: int, chains: Chains | None = None
+) -> dict[str, Array]:
+    """The value at each row of each effect that has none.
+
+    `chains` are those of a fit's own rows, of which the labels alone do not tell which count.
+    """
     values: dict[str, Array] = {}
     for number, (name, found) in enumerate(effects_of(model).items()):
         if getattr(found.owner, found.field) is not None:
             continue
         effect, own = found.effect, jax.random.fold_in(key, number)
+        if chains and name in chains:
+            values[name] = _chains(found, own, *chains[name])
+            continue
         column = lambda label, name=name: _column(design, label, name, rows)
         groups = _ranks(list(map(column, effect.by)), rows)
         if effect.first:

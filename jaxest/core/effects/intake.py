@@ -13,7 +13,7 @@ from jaxest.core.data.columns import as_column, read
 from jaxest.core.data.frames import Unreadable, as_table
 from jaxest.core.data.padding import bucket
 from jaxest.core.effects import labels
-from jaxest.core.effects.coordinates import Block
+from jaxest.core.effects.coordinates import Block, label_names
 from jaxest.core.effects.labels import Levels
 from jaxest.core.effects.problem import Integration, Mixed, whole_form
 from jaxest.core.effects.rules import MOST_NODES, ladder
@@ -29,10 +29,8 @@ _SPARE_WORK = 1 << 17  # rows times nodes that take less time than compiling a s
 
 def label_columns(blocks: Sequence[Block], data: Any) -> dict[str, np.ndarray]:
     """The columns that the effects read, from data whose labels are numbers."""
-    names = dict.fromkeys(name for x in blocks for name in (*x.by, x.over) if name)
-    found = {
-        name: data[name] if is_tracer(data[name]) else read(data[name]).leaves[0] for name in names
-    }
+    values = lambda x: x if is_tracer(x) else read(x).leaves[0]
+    found = {name: values(data[name]) for name in label_names(blocks)}
     if traced := [repr(name) for name, x in found.items() if is_tracer(x)]:
         raise DataError(
             f"The labels in {listing(traced)} decide the structure of the fit, so they cannot be "
@@ -117,15 +115,14 @@ def mixed(
             "Random effects need higher derivatives of log_prob, which its custom derivative does "
             "not have. With diffrax, pass adjoint=diffrax.ForwardMode()."
         )
-    problem = _with_own_labels(problem, datasets)
     size = int(problem.layout.slots[coefficients].independent.sum()) if coefficients else 0
     coefficients = coefficients if size else None
     lead = problem.columns[0].shape[: -1 - len(form.leaves[form.used[0]].shape)]
     groupings, places = _groupings(problem, datasets, lead, size)
-    dimensions = max(int(x.place.max()) + 1 for x in groupings)
+    dimensions: Any = max(int(x.place.max()) + 1 for x in groupings)
     coupled = any(x.pattern.dense.size for x in groupings)
-    rows = problem.rows * (_SPARE_WORK if lead else 1)
-    integration = _integration(form, math.inf if coupled else dimensions, nodes, rows)
+    dimensions = math.inf if coupled else dimensions
+    integration = _integration(form, dimensions, nodes, problem.rows, batched=bool(lead))
     groupings = padded(groupings, int if lead else bucket)
     grouping = groupings[0]
     if len(groupings) > 1:
@@ -146,25 +143,9 @@ def regrouped(old: Mixed, rows: Problem) -> Mixed:
         )
     places = jax.tree.unflatten(rows.form.structure, range(len(rows.form.leaves)))
     columns = dict(zip(rows.form.used, rows.columns, strict=True))
-    names = (name for x in old.form.effects for name in (*x.by, x.over) if name)
-    data = {name: columns[places[name]][: rows.length] for name in names}
+    data = {name: columns[places[name]][: rows.length] for name in label_names(old.form.effects)}
     new = mixed(rows, [data], 1, old.integration.coefficients)
     return dataclasses.replace(new, integration=old.integration)
-
-
-def _with_own_labels(problem: Problem, datasets: Sequence[Any]) -> Problem:
-    """A row that does not count holds a copy of another, but is still a step of its own chain."""
-    form = problem.form
-    columns: list[Any] = list(problem.columns)
-    places = jax.tree.unflatten(form.structure, range(len(form.leaves)))
-    ordered = [block for block in form.effects if block.serial and not block.over]
-    if problem.weights is None or len(datasets) > 1:
-        return problem
-    for name, given in label_columns(ordered, datasets[0]).items():
-        k = form.used.index(places[name])
-        columns[k], own = np.array(columns[k]), (..., slice(given.shape[-1]))
-        columns[k][own] = np.where(given != given, columns[k][own], given)
-    return problem.replace(columns=tuple(columns))
 
 
 def check_labels(form: Form, given: Any) -> None:
@@ -205,7 +186,7 @@ def _groupings(
 def _require_several(blocks: Sequence[Block], levels: Sequence[Levels]) -> None:
     for block, own in zip(blocks, levels, strict=True):
         if len(own.rows) < 2:
-            columns = listing([repr(name) for name in (*block.by, block.over) if name])
+            columns = listing([repr(name) for name in block.columns])
             raise DataError(
                 f"The effect {block.name} has only one level, as every row has the same "
                 f"{columns or 'step'}. Its variance needs several: leave the effect out."
@@ -223,7 +204,9 @@ def _affordable(blocks: Sequence[Block], levels: Sequence[Levels], *rest: Any) -
         ) from None
 
 
-def _integration(form: Form, dimensions: Any, nodes: int | None, rows: int) -> Integration:
+def _integration(
+    form: Form, dimensions: Any, nodes: int | None, rows: int, batched: bool
+) -> Integration:
     if nodes is not None:
         check_count("nodes", nodes)
     heavy = not all(block.standard for block in form.effects)
@@ -232,7 +215,8 @@ def _integration(form: Form, dimensions: Any, nodes: int | None, rows: int) -> I
     if form.quadratic or (nodes in (None, 1) and not (one_factor and rules)):
         return Integration(automatic=nodes is None)
     if nodes is None:
-        return Integration(rules[rows * rules[1] ** dimensions <= _SPARE_WORK], dimensions, heavy)
+        spare = not batched and rows * rules[1] ** dimensions <= _SPARE_WORK
+        return Integration(rules[spare], dimensions, heavy)
     if nodes ** min(dimensions, MOST_NODES) > MOST_NODES:
         raise DataError(
             f"nodes={nodes} is too many here, where a group may have {MOST_NODES:,} nodes in all "

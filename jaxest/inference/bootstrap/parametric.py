@@ -15,6 +15,8 @@ from jaxest._runtime.fingerprint import Fingerprint
 from jaxest._runtime.tracing import is_array
 from jaxest.core.data.columns import as_arrays, read
 from jaxest.core.data.padding import bucket
+from jaxest.core.effects.by_row import chains_of
+from jaxest.core.effects.draws import Chains
 from jaxest.core.effects.intake import regrouped
 from jaxest.core.effects.problem import Mixed
 from jaxest.core.errors import DataError, ModelError, listing
@@ -35,6 +37,7 @@ class Extras(NamedTuple):
 
     unread: dict[int, Any]  # the leaves of the data that the likelihood does not read
     design: dict[str, Any]
+    chains: Chains
 
 
 class _Recipe(NamedTuple):
@@ -76,10 +79,12 @@ def extras_of(
     rows: np.ndarray | None = None,
 ) -> Extras:
     """The extras of one dataset, or of its expansion to these `rows`."""
+    chains = chains_of(problem) if isinstance(problem, Mixed) else {}
     problem, extra = problem.pooled(), {} if design is None else as_arrays(design)
     if not isinstance(extra, dict):
         raise DataError("design holds named columns, such as censoring limits, to add to the data.")
-    extras = Extras(_unread(problem, source), {k: x for k, x in extra.items() if x is not None})
+    extra = {name: x for name, x in extra.items() if x is not None}
+    extras = Extras(_unread(problem, source), extra, chains)
     if not problem.form.rowwise:
         return extras
     length, stored = row_count(problem), np.arange(problem.rows)
@@ -138,7 +143,7 @@ def full_data(problem: Problem, extras: Extras) -> Any:
 def _redraw(problem: Problem, number: Array, recipe: _Recipe) -> Problem:
     drawn = drawn_columns(problem, recipe.truth, recipe.extras, key_for(recipe.key, number))
     problem = problem.replace(columns=tuple(drawn.get(k, x) for k, x in enumerate(problem.columns)))
-    # With effects, a row that does not count is never read, and keeps its place in its chain.
+    # With effects, a row that does not count is never read.
     plain = isinstance(problem, Mixed) or (problem.weights is None and problem.length is None)
     return problem if plain else with_weights(problem, problem.row_weights())
 
@@ -151,7 +156,7 @@ def drawn_columns(
     if extras.design:
         design = design | extras.design if isinstance(design, dict) else extras.design
     model = truth.model(truth.layout.unravel(truth.values))
-    drawn, old = draw(model, key, None, design, effects), problem.data()
+    drawn, old = draw(model, key, None, design, effects, extras.chains), problem.data()
     new = drawn
     if isinstance(old, dict) and isinstance(drawn, Mapping):
         new = old | {k: x for k, x in drawn.items() if k in old and x is not design.get(k)}
