@@ -2,21 +2,25 @@
 
 import dataclasses
 import html
+import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxest._runtime.batch import take
 from jaxest.core.errors import DataError, check_count, listing
+from jaxest.core.layout import Layout
 from jaxest.core.tables import Page, Result, require
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Mark, Status
 from jaxest.inference.comparison import model_names, require_same_data
 from jaxest.inference.effects.comparable import mixes_rules
 from jaxest.inference.guards import has_estimate, require_fit
+from jaxest.models.regression.model import Regression, main_parameter
 
 _STARS = (0.05, 0.01, 0.001)
 _MOST_DECIMALS, _MOST_FIGURES = 8, 12  # beyond these, a number is written with an exponent
@@ -73,7 +77,10 @@ def table(fits: Any, *more: Fit, digits: int = 3, stars: bool = False) -> ModelT
 
 
 def _tabulated(fits: Mapping[str, Fit], digits: int, stars: bool) -> ModelTable:
-    terms = _terms([fit.layout for fit in fits.values()])
+    mains = {name: main for name, fit in fits.items() if (main := _main_coefficients(fit))}
+    shared = "/".join(dict.fromkeys(mains.values()))
+    elements = [_elements(fit.layout, mains.get(name), shared) for name, fit in fits.items()]
+    terms = _terms([fit.layout for fit in fits.values()], elements, shared)
     place = {term: k for k, term in enumerate(terms)}
     estimate, se, p = np.full((3, len(terms), len(fits)), np.nan)
     fixed, criteria = np.zeros(estimate.shape, bool), np.full((4, len(fits)), np.nan)
@@ -81,7 +88,7 @@ def _tabulated(fits: Mapping[str, Fit], digits: int, stars: bool) -> ModelTable:
         if not has_estimate(fit):  # where a failed fit stopped says nothing of its model
             continue
         shown = np.flatnonzero(~fit.layout.redundant)
-        rows, own = [place[fit.layout.names[j]] for j in shown], take(dict(fit._columns()), shown)
+        rows, own = [place[elements[k][j][1]] for j in shown], take(dict(fit._columns()), shown)
         flat = fit.solution.marks[shown] == Mark.FLAT
         estimate[rows, k] = np.where(flat, np.nan, own["estimate"])
         se[rows, k], p[rows, k], fixed[rows, k] = own["se"], own["p"], fit.layout.fixed[shown]
@@ -89,28 +96,51 @@ def _tabulated(fits: Mapping[str, Fit], digits: int, stars: bool) -> ModelTable:
     counts = {"Observations": np.array([fit.nobs for fit in fits.values()], float)}
     statistics = counts | dict(zip(_FORMATS, criteria, strict=True))
     marks = (p[..., None] < _STARS).sum(-1) * bool(stars)
-    notes = _notes(fits) + ["* p < 0.05, ** p < 0.01, *** p < 0.001."] * bool(stars)
+    notes = _notes(fits, mains) + ["* p < 0.05, ** p < 0.01, *** p < 0.001."] * bool(stars)
     return ModelTable(list(fits), terms, estimate, se, fixed, marks, statistics, notes, digits)
 
 
-def _terms(layouts: Sequence[Any]) -> list[str]:
+def _main_coefficients(fit: Fit) -> str | None:
+    """The parameter that a formula explains, whose name varies from family to family."""
+    slots = fit.layout.slots
+    parts = jax.tree.leaves(fit.model, is_leaf=lambda x: isinstance(x, Regression))
+    linked = [name for x in parts if isinstance(x, Regression) for name in x.coef]
+    main = main_parameter(list(slots))
+    return main if main in linked and len(slots[main].shape) == 1 else None
+
+
+def _elements(layout: Layout, main: str | None, shared: str) -> list[tuple[str, str]]:
+    """The parameter and the name of each element, with the parameter `main` called `shared`."""
+    owners = np.array(list(layout.slots), object)[layout.owners[0]]
+    return [
+        (shared, shared + name.removeprefix(owner)) if owner == main else (owner, name)
+        for owner, name in zip(owners, layout.names, strict=True)
+    ]
+
+
+def _terms(
+    layouts: Sequence[Layout], elements: Sequence[list[tuple[str, str]]], shared: str
+) -> list[str]:
     """Every element's name, with those of one parameter together and coefficients first."""
     parameters: dict[str, dict[str, None]] = {}
-    for layout in layouts:
-        for name in layout.slots:
-            own = (layout.names[k] for k in layout.locate(name).ravel() if not layout.redundant[k])
-            parameters.setdefault(name, {}).update(dict.fromkeys(own))
-    coefficients = {name for layout in layouts for name in layout.labels}
+    for layout, own in zip(layouts, elements, strict=True):
+        for parameter, name in itertools.compress(own, ~layout.redundant):
+            parameters.setdefault(parameter, {})[name] = None
+    coefficients = {shared, *(name for layout in layouts for name in layout.labels)}
     order = sorted(parameters, key=lambda name: name not in coefficients)
     return [term for name in order for term in parameters[name]]
 
 
-def _notes(fits: Mapping[str, Fit]) -> list[str]:
+def _notes(fits: Mapping[str, Fit], mains: Mapping[str, str]) -> list[str]:
     errors: dict[str, list[str]] = {}
     for name, fit in fits.items():
         errors.setdefault(fit.errors, []).append(name)
     whose = lambda names: f" of {listing(names, len(names))}" * (len(errors) > 1)
     notes = [f"Standard errors{whose(x)} in parentheses, from {how}." for how, x in errors.items()]
+    owners = {main: [name for name in mains if mains[name] == main] for main in mains.values()}
+    if len(owners) > 1:
+        each = [f"{main} in {listing(names, len(names))}" for main, names in owners.items()]
+        notes.append(f"The coefficients are those of {'; of '.join(each)}.")
     for name, fit in fits.items():
         if fit.status != Status.MAXIMUM:
             notes.append(f"{name} is not a regular maximum: {fit.status.name}.")

@@ -392,9 +392,13 @@ def _with_covariates(model: Model, table: Table, name: Response) -> tuple[Any, T
     return _with_predictors(model, predictors), table
 
 
+def main_parameter(names: Sequence[str]) -> str | None:
+    """The one of these parameters that a formula explains by default, if any."""
+    return names[0] if len(names) == 1 else next((n for n in _MAIN if n in names), None)
+
+
 def _main(names: Sequence[str], subject: str) -> str:
-    main = names[0] if len(names) == 1 else next((n for n in _MAIN if n in names), None)
-    if main is None:
+    if (main := main_parameter(names)) is None:
         raise ModelError(f"{subject} could be meant for any of {listing(names)}. Name one.")
     return main
 
