@@ -26,7 +26,7 @@ from jaxest.inference.bootstrap.parametric import redrawn
 from jaxest.inference.comparison import common_unit, require_same_data
 from jaxest.inference.effects.comparable import COMMON_RULE, mixes_rules, on_common_rule
 from jaxest.inference.guards import caution, caution_if_robust, has_estimate, require_estimate
-from jaxest.inference.nesting import lost_under_null, null_limits
+from jaxest.inference.nesting import nesting
 from jaxest.inference.profile.penalty import margin
 from jaxest.inference.quantity import linearise, quantity_of
 from jaxest.inference.refits import Varied, first_model, members, unstacked, warm
@@ -137,7 +137,7 @@ def lr_test(
 
 def _with_boundary(test: HypothesisTest, small: Fit, large: Fit) -> HypothesisTest:
     """Allow for one parameter held on its limit, and say where chi-square does not hold."""
-    layout, freed = small.layout, null_limits(small, large)
+    layout, (freed, lost) = small.layout, nesting(small, large)
     labelled = large.problems.groups[0].form.has_labels
     extra = {*large.layout.slots} & {*layout.slots}
     more = labelled and (
@@ -149,7 +149,7 @@ def _with_boundary(test: HypothesisTest, small: Fit, large: Fit) -> HypothesisTe
     )
     # A term that is redundant throughout does no harm, unlike one that only the null leaves free.
     flat = [(fit.solution.marks == Mark.FLAT).sum(-1) for fit in (small, large)]
-    unknown = more | lost_under_null(small, large) | (flat[0] > flat[1])
+    unknown = more | lost | (flat[0] > flat[1])
     singular = (labelled | (large.solution.reason == Reason.LIMIT)) & (flat[1] > 0)
     if np.any(unknown | singular) or len(freed) > 1 or (freed and labelled):
         note = (

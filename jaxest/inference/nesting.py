@@ -1,6 +1,6 @@
 """Where a smaller model lies in a larger one: on which limits of its parameters, if any."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array, lax
@@ -18,21 +18,26 @@ _NEAR = 18  # in logarithms: as good as the limit, yet short of where a density 
 _SAME = 1e-3  # in units of log-likelihood
 
 
-def null_limits(small: Fit, large: Fit) -> list[str]:
-    """The free elements of `large` that are on a limit under the null hypothesis `small`."""
+class Nesting(NamedTuple):
+    """How the null hypothesis lies in the larger model.
+
+    Attributes:
+        limits: The larger model's free elements that are then on a limit.
+        lost: Whether an effect vanishes that has parameters beside its variances and correlations.
+    """
+
+    limits: list[str]
+    lost: bool
+
+
+def nesting(small: Fit, large: Fit) -> Nesting:
+    """Of the null hypothesis `small` in `large`."""
     layout, (lower, upper) = small.layout, small.layout.bounds
     values = stacked(small, small.solution.values)
     on_limit = np.flatnonzero(layout.fixed & ((values == lower) | (values == upper)).all(0))
     freed = [layout.names[k] for k in on_limit if layout.names[k] in large.names]
-    if large.problems.groups[0].form.effects:
-        freed += _added(small, large, _is_variance)
-    return freed or _limiting_family(small, large)
-
-
-def lost_under_null(small: Fit, large: Fit) -> bool:
-    """Whether an effect vanishes that has parameters beside its variances and correlations."""
-    other = lambda slot: slot.constraint.elementwise & ~_is_variance(slot)
-    return bool(_added(small, large, _is_variance) and _added(small, large, other))
+    variances, others = _added(small, large)
+    return Nesting(freed + variances or _limiting_family(small, large), bool(variances and others))
 
 
 def _is_variance(slot: Slot) -> np.ndarray:
@@ -40,23 +45,30 @@ def _is_variance(slot: Slot) -> np.ndarray:
     return (lower == 0) & np.isinf(upper)
 
 
-def _added(small: Fit, large: Fit, kind: Callable[[Slot], np.ndarray]) -> list[str]:
-    """The elements of this kind, among the parameters of effects, that `large` has more of."""
-
-    def of(fit: Fit) -> list[str]:
-        layout = fit.layout
-        if not fit.problems.groups[0].form.effects:
-            return []
+def _of_effects(fit: Fit) -> tuple[list[str], list[str]]:
+    """The variances of the effects, and their other elements apart from correlations."""
+    layout, variances, others = fit.layout, [], []
+    if fit.problems.groups[0].form.effects:
         fit.require_unchanged()
-        places = (
-            layout.locate(x)[kind(layout.slots[x])] for x in hidden_parameters(fit.problems)[0]
-        )
-        return [layout.names[k] for own in places for k in own]
+        for name in hidden_parameters(fit.problems)[0]:
+            slot, places = layout.slots[name], layout.locate(name)
+            is_variance = _is_variance(slot)
+            variances += [layout.names[k] for k in places[is_variance]]
+            others += [layout.names[k] for k in places[slot.constraint.elementwise & ~is_variance]]
+    return variances, others
 
-    own, wide = of(small), of(large)
-    # They are counted, since a name may change when another term joins it.
-    new = [name for name in wide if name not in own and name in large.names]
-    return new[len([name for name in own if name not in wide]) :]
+
+def _added(small: Fit, large: Fit) -> list[list[str]]:
+    """The elements of each of those two kinds that `large` has more of."""
+    if not large.problems.groups[0].form.effects:
+        return [[], []]
+
+    def more(own: list[str], wide: list[str]) -> list[str]:
+        # They are counted, since a name may change when another term joins it.
+        new = [name for name in wide if name not in own and name in large.names]
+        return new[len([name for name in own if name not in wide]) :]
+
+    return list(map(more, _of_effects(small), _of_effects(large), strict=True))
 
 
 def _limiting_family(small: Fit, large: Fit) -> list[str]:

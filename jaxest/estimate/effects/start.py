@@ -20,7 +20,7 @@ from jaxest.core.layout import Layout
 from jaxest.core.problem import Problem
 from jaxest.estimate.driver import drive
 from jaxest.estimate.effects.accuracy import foresee_error
-from jaxest.estimate.evaluate import foresee_fit, objectives
+from jaxest.estimate.evaluate import foresee_fit, natural, objectives
 from jaxest.estimate.pipeline import Run
 from jaxest.estimate.search.rule import Rule, searched
 from jaxest.estimate.solution import Mark, Reason, Solution, among, is_estimate, restarted
@@ -67,7 +67,7 @@ def pooled_start(run: Run) -> Solution | None:
         free[:, k] = np.where(unseen[:, k], _scanned(run, free, k), free[:, k])
     bad = among(found.reason, Reason.BAD_DATA, Reason.BAD_START)
     start = restarted(found, free)
-    values = np.where(bad[:, None], found.values, run.map(_values, free, None))
+    values = np.where(bad[:, None], found.values, run.map(natural, free, None).values)
     return start._replace(values=values, reason=np.where(bad, found.reason, start.reason))
 
 
@@ -103,10 +103,6 @@ def _pooled(batch: Batch[Problem], hidden: list[str], centres: Any) -> Batch[Pro
     groups = tuple(map(pool, batch.groups))
     ranks = tuple(x[: len(jax.tree.leaves(groups[0]))] for x in batch.ranks)
     return dataclasses.replace(batch, groups=groups, ranks=ranks)
-
-
-def _values(problem: Problem, free: Array, _: None) -> Array:
-    return problem.layout.ravel(problem.params(free))
 
 
 def _own_coordinates(problem: Problem, *_: object) -> Array:

@@ -18,6 +18,7 @@ from jaxest._runtime.traced import Traced
 from jaxest.core.layout import Layout, Params
 from jaxest.core.links import link, link_slope, unlink
 from jaxest.core.problem import Problem
+from jaxest.estimate.evaluate import natural
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.optimiser import optimise
 from jaxest.estimate.pipeline import Run
@@ -106,13 +107,9 @@ def clear_of_limits(fit: Fit) -> Fit:
     reach = np.where(np.array(both)[layout.owners[1]] & layout.logarithmic, _LOGIT_REACH, np.inf)
     if (np.abs(solution.free) > reach).any():
         free: Any = np.clip(solution.free, -reach, reach)
-        values = fit.map(_values, None, free)
+        values = fit.map(natural, None, free).values
         fit = dataclasses.replace(fit, solution=solution._replace(free=free, values=values))
     return fit
-
-
-def _values(problem: Problem, free: Array, _: None) -> Array:
-    return problem.layout.ravel(problem.params(free))
 
 
 class Tracks:
