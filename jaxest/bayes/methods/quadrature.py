@@ -16,9 +16,10 @@ from jaxest._runtime.batch import Batch, take
 from jaxest._runtime.traced import Traced
 from jaxest.bayes.answer import Answer, Finding, slices
 from jaxest.bayes.atoms import Atoms, moments, normalised, settled_moments
+from jaxest.bayes.methods.interpolation import interpolated, lattice
 from jaxest.bayes.methods.mode_search import ModeSearch
 from jaxest.bayes.methods.tails import follow_tails
-from jaxest.bayes.target import apply, evaluate, float_range
+from jaxest.bayes.target import Evaluation, apply, evaluate, float_range
 from jaxest.core.errors import EstimationWarning
 from jaxest.core.problem import Problem
 
@@ -32,6 +33,7 @@ _NODES = {  # along each axis, at each level
 }
 _ATOMS = {1: (1 << 11, 1 << 14), 2: (1 << 14, 1 << 17), 3: (1 << 17, 1 << 20), 4: (1 << 20,) * 2}
 _MOST_WORK = 1 << 33  # numbers touched by one grid
+_COSTLY_NODE = 1 << 14  # numbers touched at one node, from which a polynomial is the cheaper
 _REACH = 7.5  # of the first grid, in standard deviations
 _TAIL = 2e-5  # the share of the mass, or of a variance, that may lie beyond an edge
 _FAR_TAIL = 1e-14  # a moment that gathers where there is less mass than this does not exist
@@ -76,17 +78,16 @@ class Quadrature(Answer):
     def atoms(self, rows: np.ndarray, fine: bool = True) -> Atoms:
         grid, size = take(self.grid, rows), self.grid.centre.shape[1]
         count = max(self.atom_count() * fine, 2 * self.diagnostics["nodes"][rows].max())
-        white, slopes = grid.stretched(_lattice(int(min(count, 1 << 21)), size))
+        white, slopes = grid.stretched(lattice(int(min(count, 1 << 21)), size))
         points = grid.centre[:, None] + white @ grid.basis.mT
-        edge = take(self.found, rows).edge
-        found = evaluate(self.problems, self.members[rows], points, grid.box, edge)
+        found = _on_grid(self.problems, self.members[rows], grid, take(self.found, rows), points)
         return Atoms(found.values, normalised(found.height + slopes.sum(-1))[0])
 
     def moments_of(self, rows: np.ndarray, fn: Traced) -> np.ndarray:
         """A function can outgrow the grid of the parameters, and then gets one of its own."""
         values, weights = atoms = self.atoms_of(rows, fn)
         (mean, sd), result = moments(atoms), settled_moments(atoms, on_grid=True)
-        rim = (np.abs(_lattice(weights.shape[1], self.grid.centre.shape[1]) - 0.5) > 0.48).any(1)
+        rim = (np.abs(lattice(weights.shape[1], self.grid.centre.shape[1]) - 0.5) > 0.48).any(1)
         squares = np.where(weights[:, rim, None] > 0, values[:, rim] - mean[:, None], 0) ** 2
         beyond = (weights[:, None, rim] @ squares)[:, 0] > TOLERANCE * sd**2
         if len(wide := np.flatnonzero((beyond | np.isinf(sd)).any(1))):
@@ -105,14 +106,25 @@ def _work(problems: Batch[Problem]) -> int:
     return max(problem.load().work for problem in problems.groups)
 
 
-def _lattice(count: int, size: int) -> np.ndarray:
-    """Even points in the unit cube, no two of which share a coordinate, as a grid's would."""
-    ratio = 2.0
-    for _ in range(60):  # the golden ratio, and its like in more dimensions
-        ratio = (1 + ratio) ** (1 / max(size, 2))
-    return (
-        (np.arange(count)[:, None] + 0.5) * np.append(1 / count, ratio ** -np.arange(1, size)) % 1
-    )
+def _on_grid(
+    problems: Batch[Problem], members: np.ndarray, grid: Grid, found: ModeSearch, points: np.ndarray
+) -> Evaluation:
+    """The posterior at points within each dataset's grid."""
+
+    def exact(rows: Any, points: np.ndarray) -> Evaluation:
+        return evaluate(problems, members[rows], points, grid.box[rows], take(found.edge, rows))
+
+    if _work(problems) < _COSTLY_NODE:
+        return exact(slice(None), points)
+
+    def one(k: int) -> Evaluation:
+        centre, basis, known = grid.centre[k], grid.basis[k], None
+        if found.peaked[k] and np.sum(found.importance[k] > _RIVAL) == 1:
+            at = lambda white: take(exact([k], (centre + white @ basis.T)[None]), 0)
+            known = interpolated(at, (points[k] - centre) @ np.linalg.inv(basis).T)
+        return known or take(exact([k], points[k, None]), 0)
+
+    return Evaluation(*map(np.stack, zip(*map(one, range(len(members))), strict=True)))
 
 
 @functools.lru_cache(maxsize=4)
@@ -176,7 +188,7 @@ def _integrate(
         steps = white * grid.basis[:, None, k]
         steps[..., 0] += grid.centre[:, k, None]
         points[..., k] = _outer_sum(steps)
-    height, _, values = evaluate(problems, members, points, grid.box, found.edge)
+    height, _, values = _on_grid(problems, members, grid, found, points)
     values = values if fn is None else apply(problems, members, values, fn)
     weights, log_sum = normalised(height + _outer_sum(slopes))
     log_evidence = log_sum + np.linalg.slogdet(grid.basis)[1] - size * np.log(nodes)
