@@ -8,7 +8,7 @@ import numpy as np
 from jaxest._runtime.batch import Batch
 from jaxest._types import Data, Seed
 from jaxest.checking.replicates import numbered_keys, run, undrawable
-from jaxest.checking.residuals import evaluator, randomised
+from jaxest.checking.residuals import evaluator, passes_of, randomised
 from jaxest.checking.response import place_of
 from jaxest.core.data.columns import as_arrays
 from jaxest.core.data.groups import Split
@@ -125,7 +125,7 @@ def residual_sample(
     extras = extras_of(problem, fit.source, design, rows)
     problem = expanded(problem, rows).replace(values=fit.solution.values)
     kernel = evaluator("quantile", place_of(problem, extras), draws)
-    passes = draws if problem.form.effects else 1
+    passes = passes_of("quantile", problem, draws)
 
     def evaluate(batch: Batch, items: np.ndarray, values: Any) -> np.ndarray:
         keys = numbered_keys(random, len(items))

@@ -27,11 +27,12 @@ from jaxest.inference.bootstrap.parametric import extras_of, full_data
 from jaxest.inference.guards import has_estimate, require_estimate
 from jaxest.inference.refits import members, stacked, unstacked
 from jaxest.inference.rows import host_weights, row_count
+from jaxest.models.wrapper import has_tails
 
 KINDS = ("quantile", "pearson", "response")
 DRAWS = 2000  # for each row of a model without tails
 _BLOCK = 2048  # rows at a time, since a variance may hold thousands of terms for each
-_PASSES = {"quantile": 1, "response": 1, "pearson": 256}
+_PASSES = {"quantile": 16, "response": 1, "pearson": 256}
 
 
 def residuals(fit: Fit, kind: str = "quantile", *, key: Seed = None) -> np.ndarray:
@@ -63,8 +64,11 @@ def residuals(fit: Fit, kind: str = "quantile", *, key: Seed = None) -> np.ndarr
     problems = [single.problems.groups[0] for single in singles]
     extras = [extras_of(p, single.source) for p, single in zip(problems, singles, strict=True)]
     values, keys = stacked(fit, fit.solution.values), numbered_keys(random, len(singles))
-    kernel = evaluator(kind, place_of(problems[0].replace(values=values[0]), extras[0]), DRAWS)
-    passes = DRAWS if kind == "quantile" and problems[0].form.effects else _PASSES[kind]
+    first = problems[0].replace(values=values[0])
+    kernel, passes = (
+        evaluator(kind, place_of(first, extras[0]), DRAWS),
+        passes_of(kind, first, DRAWS),
+    )
     found: dict[int, np.ndarray] = {}
     places = fit.problems.places
     shapes = np.zeros(len(singles), int) if places is None else places.group
@@ -137,6 +141,15 @@ class Moments(NamedTuple):
     def residual(self, kind: str) -> np.ndarray:
         with np.errstate(all="ignore"):
             return (self.observed - self.mean) / np.sqrt(self.variance if kind == "pearson" else 1)
+
+
+def passes_of(kind: str, problem: Problem, draws: int) -> int:
+    """About how many passes over the data the residuals take, which decides how they compile."""
+    model = problem.model(problem.layout.unravel(problem.values))
+    if kind == "quantile" and problem.form.effects:
+        return draws
+    exact = has_tails(model) or (kind == "response" and model.defines("expected_value"))
+    return _PASSES[kind] if exact and problem.pooled().form.rowwise else draws
 
 
 @functools.cache

@@ -23,10 +23,13 @@ from jaxest.models.families.trials import Trials
 from jaxest.models.mixture.model import Mixture
 from jaxest.models.wrapper import Wrapper, has_tails
 from jaxest.models.zero_inflated import ZeroInflated
+from jaxest.optimize.control import when
+from jaxest.special.elementary import log1mexp
 
 _USUAL_NAMES = ("y", "value")
 _SAME_MASS = 1e-5  # between a log density and the log of a step in the distribution function
 _FAR = 36.0  # minus the log of a tail that a sum can neglect
+_RESOLVED = 4e9  # roundings of one, in a tail that its complement gives to nine digits
 _NODES = np.arange(-20, 21) / 5  # of the tanh-sinh rule
 _UNSETTLED = 1e-4  # the share of a variance in the outermost nodes, if it does not exist
 
@@ -133,7 +136,11 @@ class Response:
     def both_tails(self: Any, x: Array) -> Array:
         """log P(Y <= x) and log P(Y > x), where `x` may be infinite."""
         inner = jnp.where(jnp.isinf(x), self.value, x)
-        found = jnp.stack([tails.log_cdf(self, inner), tails.log_sf(self, inner)])
+        lower = tails.log_cdf(self, inner)
+        # A tail may take a continued fraction, so the other is its complement where that will do.
+        far = ~(lower < -_RESOLVED * jnp.finfo(lower.dtype).eps)
+        upper = when(far, lambda _, x: tails.log_sf(self, x), log1mexp(lower), inner)
+        found = jnp.stack([lower, upper])
         return jnp.where(jnp.isinf(x), jnp.log(jnp.stack([x > 0, x < 0]) * 1.0), found)
 
     def is_count(self: Any) -> Any:

@@ -1,13 +1,13 @@
 """Draw datasets from a model."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxest._runtime.kernels import call_current
 from jaxest._runtime.tracing import is_tracer, tracing
@@ -72,10 +72,12 @@ def draw(
     design: Any = None,
     effects: Any = None,
     chains: Chains | None = None,
+    block: int | None = None,
 ) -> Any:
     """The traceable core of `simulate`. `key` is a JAX key, and `design` a pytree of arrays.
 
     Random effects are drawn too, along any `chains`, unless `effects` has their values by row.
+    Rows are drawn a `block` at a time, or else all together.
     """
     if n is None and design is None:
         raise DataError("Give n, the number of rows to draw, or a design with their covariates.")
@@ -110,8 +112,9 @@ def draw(
         own = with_effects(model, values) if values else model
         return own.sample(key, row) if reads_row else own.sample(key)
 
+    each = _in_blocks(one, block) if block and rows > block else jax.vmap(one)
     try:
-        return _merged(design, jax.vmap(one)(jax.random.split(key, rows), design, values))
+        return _merged(design, each(jax.random.split(key, rows), design, values))
     except KeyError as error:
         if not isinstance(design, Mapping) or error.args[0] in design:
             raise
@@ -119,6 +122,24 @@ def draw(
             f"{type(model).__name__}.sample reads {error}, which is not a column of the design. "
             "Pass it in design=."
         ) from error
+
+
+def _in_blocks(fn: Callable[..., Any], block: int) -> Callable[..., Any]:
+    """As `jax.vmap(fn)`, which also returns a column that passes through as the same object."""
+
+    def mapped(*args: Any) -> Any:
+        passed: dict[int, Any] = {}
+
+        def one(own: tuple[Any, ...]) -> Any:
+            whole = dict(zip(map(id, jax.tree.leaves(own)), jax.tree.leaves(args), strict=True))
+            leaves = jax.tree.leaves(found := fn(*own))
+            passed.update({k: whole[id(x)] for k, x in enumerate(leaves) if id(x) in whole})
+            return found
+
+        leaves, structure = jax.tree.flatten(lax.map(one, args, batch_size=block))
+        return jax.tree.unflatten(structure, [passed.get(k, x) for k, x in enumerate(leaves)])
+
+    return mapped
 
 
 def _check_parameters(model: Model) -> None:

@@ -30,6 +30,7 @@ from jaxest.inference.refits import Varied, varied
 from jaxest.inference.rows import are_frequencies, host_weights, row_count, with_weights
 
 _MOST_ROWS = 1 << 24
+_BLOCK, _FEW_BLOCKS = 1024, 8  # rows drawn together, as a sampler's loop waits for its slowest
 
 
 class Extras(NamedTuple):
@@ -156,7 +157,8 @@ def drawn_columns(
     if extras.design:
         design = design | extras.design if isinstance(design, dict) else extras.design
     model = truth.model(truth.layout.unravel(truth.values))
-    drawn, old = draw(model, key, None, design, effects, extras.chains), problem.data()
+    block = _BLOCK if truth.rows >= _FEW_BLOCKS * _BLOCK else None
+    drawn, old = draw(model, key, None, design, effects, extras.chains, block), problem.data()
     new = drawn
     if isinstance(old, dict) and isinstance(drawn, Mapping):
         new = old | {k: x for k, x in drawn.items() if k in old and x is not design.get(k)}
