@@ -34,7 +34,7 @@ PLACES = {
     "core.constraints": "Between Correlation Interval Ordered PositiveDefinite Simplex",
     "core.effects.coordinates": "EffectBlock=Block",
     "core.effects.problem": "Integration Mixed",
-    "core.effects.structure": "Cliques EffectGrouping=Grouping",
+    "core.effects.structure": "Cliques EffectGrouping=Grouping Pieces",
     "optimize.sparse.ordering": "Pattern",
     "estimate.effects.accuracy": "IntegrationError",
     "inference.effects.rows": "Known",

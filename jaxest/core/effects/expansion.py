@@ -1,13 +1,12 @@
 """The marginal log-likelihood's quadratic model, without the derivatives that do not count."""
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxest._jaxpr.jaxprs import used_inputs
 from jaxest._runtime.kernels import is_quick
@@ -16,6 +15,7 @@ from jaxest.core.effects.joint import Joint
 from jaxest.core.effects.mode import Mode, mode_of
 from jaxest.optimize.derivatives import Local, differentiate, is_reverse, projected
 from jaxest.optimize.linalg import dot
+from jaxest.optimize.sparse.cholesky import Factor, factorise
 
 if TYPE_CHECKING:
     from jaxest.core.effects.problem import Mixed
@@ -72,22 +72,34 @@ def _with_linear_nodes(problem: Mixed, point: Array, basis: Array) -> Local:
 def _in_two_parts(problem: Mixed, point: Array, basis: Array, curving: np.ndarray) -> Local:
     """The determinant is the costly part, and the coefficients of a mean do not move it."""
 
-    def part(term: Callable[[Joint, Any], Array], u: Array) -> Array:
+    def factored(u: Array, near: Factor | None = None) -> tuple[Array, Factor]:
         joint = _joint(problem, u)
-        return jnp.sum(problem.counted(term(joint, mode_of(joint))))
+        factor = factorise(joint.grouping.pattern, joint.expand(joint.start()).entries, near)
+        return jnp.sum(problem.counted(log_volumes(joint, factor))), factor
 
-    height = functools.partial(part, lambda joint, mode: joint.values(mode.free))
-    volume = functools.partial(part, lambda joint, mode: log_volumes(joint, mode.factor))
-    value, gradient, curvature = _about(problem, volume, point, jnp.eye(len(point))[:, curving])
+    def sloped(u: Array) -> tuple[Array, Array]:
+        gradient, moved = jax.grad(factored, has_aux=True)(u, factor)
+        return gradient[curving], moved.entries
+
+    def height(u: Array) -> Array:
+        joint = _joint(problem, u)
+        return jnp.sum(problem.counted(joint.values(mode_of(joint, factor).free)))
+
+    value, factor = factored(point)
+    (gradient, _), push = jax.linearize(sloped, point)
+    hessian, changes = lax.map(push, jnp.eye(len(point))[curving])
+    hessian -= problem.grouping.counts[1] * factor.dense_bend(changes) / 2
     own = basis[curving]
-    volumes = Local(value, gradient @ own, own.T @ curvature @ own)
+    volumes = Local(value, gradient @ own, -own.T @ (hessian + hessian.T) @ own / 2)
     return jax.tree.map(jnp.add, _about(problem, height, point, basis), volumes)
 
 
 def _curving(problem: Mixed) -> np.ndarray | None:
-    """The free coordinates that move a costly factorisation, if only some do."""
+    """The free coordinates that move a costly factorisation, if it can be taken apart."""
     layout, costly = problem.layout, problem.factor_work > _COSTLY_FACTOR * problem.rows
-    if not (problem.is_exact and costly) or problem.integration.coefficients or layout.ties:
+    if not (problem.is_exact and costly and problem.form.mode == "mixed"):
+        return None
+    if problem.integration.coefficients or layout.ties:
         return None
 
     def entries(values: list[Array]) -> Array:
@@ -96,4 +108,4 @@ def _curving(problem: Mixed) -> np.ndarray | None:
 
     traced = jax.make_jaxpr(entries)(list(layout.unravel(problem.values).values()))
     moves = np.array(used_inputs(traced.jaxpr))[layout.owners[1]]
-    return np.flatnonzero(moves) if 0 < moves.sum() < len(moves) else None
+    return np.flatnonzero(moves) if moves.any() else None

@@ -17,7 +17,7 @@ from jaxest.core.effects.coordinates import Block, label_names
 from jaxest.core.effects.labels import Levels
 from jaxest.core.effects.problem import Integration, Mixed, whole_form
 from jaxest.core.effects.rules import MOST_NODES, ladder
-from jaxest.core.effects.structure import Grouping, grouping_of, padded
+from jaxest.core.effects.structure import Grouping, grouping_of, padded, pieces_of
 from jaxest.core.errors import DataError, ModelError, check_count, listing
 from jaxest.core.form import Form
 from jaxest.core.problem import Problem
@@ -178,7 +178,9 @@ def _groupings(
             if not lead:
                 _require_several(blocks, levels)
             width = len(groupings[0].rows) if groupings else None
-            groupings.append(_affordable(blocks, levels, rows, coefficients, width))
+            grouping = _affordable(blocks, levels, rows, coefficients, width)
+            pieces = None if lead else pieces_of(blocks, levels, rows, grouping)
+            groupings.append(grouping._replace(pieces=pieces))
         places[k] = known[key]
     return groupings, places
 

@@ -109,6 +109,11 @@ class Levels(NamedTuple):
     ahead: np.ndarray
     begins: np.ndarray
 
+    def among(self, rows: np.ndarray, levels: np.ndarray) -> Levels:
+        """Those of some whole groups, which have these `rows` and `levels`, both in order."""
+        codes, own = np.searchsorted(levels, self.codes[rows]), self.rows[levels]
+        return Levels(codes, np.searchsorted(rows, own), self.ahead[levels], self.begins[levels])
+
 
 def combined(columns: list[np.ndarray], count: int) -> np.ndarray:
     """A code from zero for each distinct combination in `count` rows, in sorted order."""

@@ -32,14 +32,17 @@ class _Ascent(NamedTuple):
     factor: tuple[Array, ...]  # without its pattern
 
 
-def mode_of(joint: Joint) -> Mode:
-    """Newton's method finds it, and the implicit function theorem differentiates it."""
+def mode_of(joint: Joint, factor: Factor | None = None) -> Mode:
+    """Newton's method finds it, and the implicit function theorem differentiates it.
+
+    A quadratic joint density has one `factor` everywhere, which the caller may already have.
+    """
     problem, pattern = joint.problem, joint.grouping.pattern
     held = Joint(*lax.stop_gradient((problem, joint.params, joint.columns)))
     start = held.start()
     curvature = lambda free: factorise(pattern, joint.expand(free).entries)
     if problem.form.quadratic:
-        factor = curvature(start)
+        factor = factor or curvature(start)
         known = lax.stop_gradient(factor)
         free, found = start + known.solve(held.gradient(start)), jnp.array(True)
     else:
@@ -49,7 +52,7 @@ def mode_of(joint: Joint) -> Mode:
         return lax.custom_linear_solve(hessian, b, lambda _, b: -known.solve(b), symmetric=True)
 
     free = lax.custom_root(joint.gradient, free, lambda _, root: root, solve)
-    return Mode(free, factor if problem.form.quadratic else curvature(free), found)
+    return Mode(free, factor or curvature(free), found)
 
 
 def _ascend(joint: Joint, start: Array) -> tuple[Array, Factor, Array]:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxest._runtime.lanes import Load
 from jaxest._runtime.tracing import is_tracer
@@ -96,6 +97,10 @@ class Mixed(Problem):
         return rules[:2] + tuple(x for x in rules[2:] if x**dimensions * self.rows <= _NODE_BUDGET)
 
     @property
+    def blocks(self) -> int:
+        return 1 if self.grouping.pieces is None else self.grouping.pieces.groups.shape[-2]
+
+    @property
     def _passes(self) -> int:
         return self.integration.nodes**self.integration.dimensions + _MODE_PASSES
 
@@ -107,7 +112,8 @@ class Mixed(Problem):
 
     @property
     def tape(self) -> int:
-        held = min(self.rows * self._passes, max(NODE_WORK, _MODE_PASSES * self.rows))
+        rows = min(self.rows, math.prod(self.grouping.rows.shape[-2:]))  # fewer in a piece
+        held = min(rows * self._passes, max(NODE_WORK, _MODE_PASSES * rows))
         return held * self.form.row_cost // _FUSED + 4 * self.factor_work
 
     @property
@@ -154,7 +160,22 @@ class Mixed(Problem):
         return jnp.where(counts > 0, by_group * counts, 0)[1:]
 
     def _expand_loglik(self, point: Array, basis: Array, chart: Any, stride: Any) -> Local:
-        return expand_loglik(self, point, basis, chart)
+        if self.grouping.pieces is None:
+            return expand_loglik(self, point, basis, chart)
+        (first, step), size = stride or (0, 1), basis.shape[1]
+
+        def add(number: Array, sums: Local) -> Local:
+            own = expand_loglik(self._piece(first + number * step), point, basis, chart)
+            return jax.tree.map(lambda total, x: total + step * x, sums, own)
+
+        zeros = Local(jnp.zeros(()), jnp.zeros(size), jnp.zeros((size, size)))
+        return lax.fori_loop(0, -((first - self.blocks) // step), add, zeros)
+
+    def _piece(self, number: Array) -> Mixed:
+        """The problem of only the groups in one piece."""
+        grouping, groups = jax.tree.map(lambda x: jnp.asarray(x)[number], self.grouping.pieces)
+        counts = jnp.where(groups > 0, jnp.asarray(self.grouping.counts)[groups], 0)
+        return dataclasses.replace(self, grouping=grouping._replace(counts=counts))
 
     def counting(self, counts: Any) -> Mixed:
         """The problem in which each group counts so many times."""

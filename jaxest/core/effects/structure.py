@@ -9,11 +9,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxest.core.data.padding import bucket
 from jaxest.core.effects.coordinates import Block
 from jaxest.core.effects.labels import Levels, combined
 from jaxest.optimize.sparse.ordering import Pattern, components, plan
 
 _CELL_COST = 2  # rows that take as long as looking up one cell's effects
+_PIECE_ROWS = 2048  # whose derivatives stay in cache
+_FEW_PIECES = 16  # fewer would repay neither their planning nor a second copy of the structure
+_MANY_PIECES = 64  # each takes milliseconds to plan, so beyond these they grow first
+_MOST_PIECE_ROWS = 8192
+_UNEVEN = 1.5  # the most that a piece may exceed its share, since all are padded to its size
 
 
 class Cliques(NamedTuple):
@@ -36,6 +42,7 @@ class Grouping(NamedTuple):
         group: Each coordinate's independent group, from 1. Integrated coefficients have none.
         place: Each coordinate's place in that group.
         counts: How often each group counts: once, unless it has been resampled.
+        pieces: The same again in parts, if there are many rows and independent groups.
     """
 
     rows: Any
@@ -48,6 +55,14 @@ class Grouping(NamedTuple):
     place: Any
     counts: Any
     pattern: Pattern
+    pieces: Pieces | None = None
+
+
+class Pieces(NamedTuple):
+    """Structures of some whole groups each, on a first axis."""
+
+    groupings: Grouping
+    groups: Any  # the number that each one's groups have in the whole dataset
 
 
 def level_coordinates(blocks: Sequence[Block], levels: Sequence[Levels]) -> list[np.ndarray]:
@@ -96,6 +111,43 @@ def grouping_of(
     return jax.tree.map(lambda x: x.astype(np.int32) if x.dtype.kind == "i" else x, found)
 
 
+def pieces_of(
+    blocks: Sequence[Block], levels: Sequence[Levels], rows: np.ndarray, whole: Grouping
+) -> Pieces | None:
+    """The pieces of the `whole` structure of these `rows`; None where they would not pay."""
+    length = bucket(len(rows))
+    count = min(length // _PIECE_ROWS, max(_MANY_PIECES, length // _MOST_PIECE_ROWS))
+    if count < _FEW_PIECES or whole.pattern.dense.size:
+        return None
+    groups = [whole.group[x[0]] for x in level_coordinates(blocks, levels)]
+    of_rows = groups[0][levels[0].codes]
+    sizes = np.bincount(of_rows)
+    piece = (np.cumsum(sizes) - sizes) * count // len(rows)
+    shares = np.bincount(piece[of_rows], minlength=count) * count / len(rows)
+    if not 0 < shares.min() <= shares.max() <= _UNEVEN:
+        return None
+    places = lambda groups: np.split(
+        np.argsort(piece[groups], kind="stable"), np.cumsum(np.bincount(piece[groups]))[:-1]
+    )
+    groupings, numbers = [], []
+    for own, *kept in zip(places(of_rows), *map(places, groups), strict=True):
+        parts = list(map(lambda x, k, own=own: x.among(own, k), levels, kept, strict=True))
+        groupings.append(found := grouping_of(blocks, parts, rows[own], 0, len(whole.rows)))
+        numbers.append(np.zeros(len(found.counts), np.int32))
+        numbers[-1][found.group[level_coordinates(blocks, parts)[0][0]]] = groups[0][kept[0]]
+    if any(x.pattern.dense.size for x in groupings):
+        return None
+    stacked = jax.tree.map(lambda *x: np.stack(x), *padded(groupings, _rounded_up))
+    filled = [np.pad(x, (0, stacked.counts.shape[1] - len(x))) for x in numbers]
+    return Pieces(stacked, np.stack(filled))
+
+
+def _rounded_up(size: int) -> int:
+    """To four binary digits, so that like datasets share compiled code."""
+    step = 1 << max(size.bit_length() - 4, 0)
+    return -(-size // step) * step
+
+
 def _pairs(coordinates: np.ndarray) -> np.ndarray:
     return coordinates[np.array(np.tril_indices(len(coordinates)))]
 
@@ -129,6 +181,6 @@ def padded(groupings: Sequence[Grouping], room: Callable[[int], int]) -> list[Gr
     shapes = jax.tree.map(lambda *x: np.max([y.shape for y in x], 0), *groupings)
     longer = lambda shape: np.append(shape[:-1], shape[-1] and room(int(shape[-1])))
     exact = shapes.pattern._replace(diagonal=longer(shapes.pattern.diagonal))
-    shapes = jax.tree.map(longer, shapes)._replace(pattern=exact)
+    shapes = jax.tree.map(longer, shapes)._replace(pattern=exact, pieces=shapes.pieces)
     pad = lambda x, shape: np.pad(x, [(0, n) for n in shape - x.shape])
     return [jax.tree.map(pad, grouping, shapes) for grouping in groupings]

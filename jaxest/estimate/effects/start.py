@@ -42,7 +42,8 @@ def pooled_start(run: Run) -> Solution | None:
     wanted = layout.unset and run.restarts == 1 and not model.defines("start")
     if run.scale == 1 and run.batch.is_one and layout.free_size:
         with run.batch.compiling_for(1):
-            foresee_fit(problem, bool(wanted))
+            if problem.blocks == 1:  # a pass in parts has another kernel
+                foresee_fit(problem, bool(wanted))
             if problem.integration.automatic and not problem.is_exact:
                 foresee_error(problem)
     if not wanted:

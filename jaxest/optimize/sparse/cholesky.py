@@ -48,6 +48,14 @@ class Factor(NamedTuple):
             x = x.at[dense].set(pick(z, dense) @ cholesky_pair(self.inverse)[0])
         return self._sweep(x, forward=False)
 
+    def dense_bend(self, changes: Array) -> Array:
+        """The dense log determinant's second derivatives along these `changes` of `entries`.
+
+        That takes one matrix product for each change, and differentiating the inverse takes two.
+        """
+        ratios = lax.map(lambda x: self.inverse @ _remainder(self.pattern, x), changes)
+        return -jnp.einsum("iab,jba->ij", ratios, ratios)
+
     def _sweep(self, x: Array, forward: bool) -> Array:
         """Apply the inverse of L, or backwards that of its transpose."""
         if not self.pattern.edges.size:
@@ -59,8 +67,12 @@ class Factor(NamedTuple):
         return lax.scan(step, x, (target, weights, source), reverse=not forward)[0]
 
 
-def factorise(pattern: Pattern, entries: Array) -> Factor:
-    """The factor of the matrix with these `entries`."""
+def factorise(pattern: Pattern, entries: Array, near: Factor | None = None) -> Factor:
+    """The factor of the matrix with these `entries`.
+
+    Given a factor that is `near`, the dense log determinant follows its tangent from there.
+    `near.dense_bend` gives the second derivatives that this leaves out.
+    """
 
     def update(entries: Array, chunk: Array) -> tuple[Array, None]:
         first, second, pivot = pick(entries, chunk[1:])
@@ -73,12 +85,18 @@ def factorise(pattern: Pattern, entries: Array) -> Factor:
     pivots, dense = pick(entries, pattern.diagonal), pattern.dense
     inverse, log_det = jnp.zeros((0, 0)), jnp.zeros(())
     if dense.size:
-        places = pattern.dense_entries
-        inverse, log_det = _inverse(
-            jnp.where(places > 0, pick(entries, places), jnp.eye(len(dense)))
-        )
+        if near is None:
+            inverse, log_det = _inverse(_remainder(pattern, entries) + jnp.diag(dense == 0))
+        else:
+            change = _remainder(pattern, entries - near.entries)
+            inverse, log_det = near.inverse, near.dense_log_det + jnp.sum(near.inverse * change)
         pivots = pivots.at[dense].set(1)
     return Factor(pattern, entries, jnp.abs(pivots), jnp.log(pivots), inverse, log_det)
+
+
+def _remainder(pattern: Pattern, entries: Array) -> Array:
+    places = pattern.dense_entries
+    return jnp.where(places > 0, pick(entries, places), 0)
 
 
 def selected_inverse(pattern: Pattern, entries: Array) -> Array:
