@@ -131,7 +131,7 @@ def pieces_of(
     )
     groupings, numbers = [], []
     for own, *kept in zip(places(of_rows), *map(places, groups), strict=True):
-        parts = list(map(lambda x, k, own=own: x.among(own, k), levels, kept, strict=True))
+        parts = [x.among(own, k) for x, k in zip(levels, kept, strict=True)]
         groupings.append(found := grouping_of(blocks, parts, rows[own], 0, len(whole.rows)))
         numbers.append(np.zeros(len(found.counts), np.int32))
         numbers[-1][found.group[level_coordinates(blocks, parts)[0][0]]] = groups[0][kept[0]]
