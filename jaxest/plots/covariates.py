@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from jaxest.core.data.columns import as_column, column_keys
-from jaxest.core.data.frames import Unreadable, as_table, categories_of, values_of
+from jaxest.core.data.frames import Unreadable, as_table, categories_of, is_series, values_of
+from jaxest.core.data.selection import factorised
 from jaxest.core.effects.labels import columns_of
 from jaxest.core.errors import DataError, listing
 from jaxest.estimate.fit import Fit
@@ -55,11 +56,8 @@ def variable(name: str, column: Any) -> Variable:
         return Variable(name, cells)
     if not (declared or cells.dtype == bool or isinstance(numbers := as_column(cells), Unreadable)):
         return Variable(name, np.asarray(numbers, float))
-    items = cells.tolist()
-    present = {x for x in items if not (x is None or type(x).__name__ == "NAType" or x != x)}
-    levels = [x for x in declared[0] if x in present] if declared else sorted(present, key=str)
-    codes = {level: k for k, level in enumerate(levels)}
-    return Variable(name, np.array([codes.get(x, np.nan) for x in items], float), levels)
+    codes, levels = factorised(column if is_series(column) else cells)
+    return Variable(name, np.where(codes < 0, np.nan, codes), levels)
 
 
 def own_table(fit: Fit) -> dict[Any, Any]:

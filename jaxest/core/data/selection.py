@@ -86,6 +86,9 @@ def factorised(column: Any) -> tuple[np.ndarray, list[Any]]:
 
     Those are in the order of a categorical column's levels, and otherwise sorted.
     """
+    if type(column) is np.ndarray and column.dtype.kind in "biuf":  # whose cells may all differ
+        values, codes = np.unique(column, return_inverse=True)
+        return np.where(column == column, codes, -1), values[values == values].tolist()
     codes, found = _distinct(column)
     is_missing = lambda x: x is None or type(x).__name__ == "NAType" or x != x
     present = [k for k, x in enumerate(found) if not is_missing(x)]
