@@ -56,7 +56,7 @@ def loo(result: Posterior | Fit) -> Loo:
         result._source("jx.loo")
     problems = result.problems if isinstance(result, Fit) else result.marginals.problems
     require_units(max(problems.groups, key=lambda x: getattr(x, "group_count", 0)))
-    found = [_of_member(x) for x in result] if result.batched else [_of_one(result)]
+    found = _of_members(result)
     arrays = [
         side_by_side(x, fill) for x, fill in zip(zip(*found, strict=True), _FILLS, strict=True)
     ]
@@ -67,25 +67,29 @@ def loo(result: Posterior | Fit) -> Loo:
     return answer
 
 
-def _of_member(result: Fit | Posterior) -> tuple[np.ndarray, ...]:
-    """One that has no estimate, or too few units, spoils no other in its batch."""
-    if has_estimate(result) if isinstance(result, Fit) else result._ledger.answer[0] >= 0:
-        with contextlib.suppress(TooFewUnits):
-            return _of_one(result)
-    return tuple(np.full(1, fill) for fill in _FILLS)
+def _of_members(result: Any) -> list[tuple[np.ndarray, ...]]:
+    """For each dataset, the arrays of a `Loo`.
 
-
-def _of_one(result: Fit | Posterior) -> tuple[np.ndarray, ...]:
-    """The arrays of a `Loo`."""
-    if isinstance(result, Fit):
-        units = units_of(problem := result.problems.groups[0], result.has_sampling_weights)
-        held_out, refitted = loo_fit.held_out(result, units)
-        within = log_terms(problem, result.solution.values)[units.index]
-        found: Any = held_out, within, np.nan, refitted, False
-    else:
-        found = loo_posterior.held_out(result, units := units_of(result._problem("jx.loo")))
-    of_rows = np.full(1, -1) if units.of_rows is None else units.of_rows
-    return *map(units.spread, (*found, units.counts), _FILLS[:-1], strict=True), of_rows
+    One that has no estimate, or too few units, spoils no other in its batch.
+    """
+    singles, units = members(result), {}
+    for k, single in enumerate(singles):
+        with contextlib.suppress(*[TooFewUnits] * result.batched):
+            if isinstance(single, Fit) and has_estimate(single):
+                units[k] = units_of(single.problems.groups[0], single.has_sampling_weights)
+            elif isinstance(single, Posterior) and single._ledger.answer[0] >= 0:
+                units[k] = units_of(single._problem("jx.loo"))
+    refits = loo_fit.held_out(result, units) if isinstance(result, Fit) else {}
+    arrays = [tuple(np.full(1, fill) for fill in _FILLS)] * len(singles)
+    for k, own in units.items():
+        if isinstance(single := singles[k], Fit):
+            within = log_terms(single.problems.groups[0], single.solution.values)[own.index]
+            found: Any = refits[k][0], within, np.nan, refits[k][1], False
+        else:
+            found = loo_posterior.held_out(single, own)
+        of_rows = np.full(1, -1) if own.of_rows is None else own.of_rows
+        arrays[k] = *map(own.spread, (*found, own.counts), _FILLS[:-1], strict=True), of_rows
+    return arrays
 
 
 def _group_labels(fit: Fit, of_rows: np.ndarray) -> list[Any]:

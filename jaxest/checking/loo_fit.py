@@ -1,5 +1,7 @@
 """Leave-one-out for a fit: refits, or one Newton step for each of many units."""
 
+from collections.abc import Iterator, Mapping
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -8,7 +10,7 @@ from jaxest.checking.units import Units, own_terms, reweighted
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Mark, Reason, Solution, is_estimate
-from jaxest.inference.refits import refit, varied
+from jaxest.inference.refits import Varied, members, refit_each, varied
 from jaxest.inference.rows import row_scores
 
 MOST_EXACT = 1000  # units; the refits take time in the square of their number
@@ -19,19 +21,36 @@ _PROBE = 0.1  # in standard errors, for second differences
 _AT_ONCE = 4096  # refits, each of which holds a Hessian
 
 
-def held_out(fit: Fit, units: Units) -> tuple[np.ndarray, np.ndarray]:
-    """Each unit's log density under the fit to the others, and whether that took a refit."""
-    found, exact = np.full(len(units.index), np.nan), np.ones(len(units.index), bool)
+def held_out(fit: Fit, units: Mapping[int, Units]) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+    """Each unit's log density under the fit to the others, and whether that took a refit.
+
+    `units` are those of some of the fit's datasets, by number.
+    """
+    singles = members(fit)
+    found = {k: _stepped(singles[k], own) for k, own in units.items()}
+
+    def jobs() -> Iterator[tuple[int, Varied]]:
+        for k, own in units.items():
+            chosen = np.flatnonzero(found[k][1])
+            for first in range(0, len(chosen), _AT_ONCE):
+                some = chosen[first : first + _AT_ONCE]
+                changes = own.index[some], (own.weights - own.removed)[some]
+                yield k, varied(singles[k], np.zeros(len(some), int), reweighted, changes)
+
+    for k, batch, solution in refit_each(fit, jobs(), progress=None):
+        places = np.flatnonzero(np.isin(units[k].index, batch.own[0]))
+        found[k][0][places] = _predicted(singles[k], batch.own[0], solution)
+    return found
+
+
+def _stepped(fit: Fit, units: Units) -> tuple[np.ndarray, np.ndarray]:
+    """The densities after one step, and which units need a refit instead."""
     most, step = (MOST_EXACT, _newton) if units.of_rows is None else (MOST_EXACT_GROUPS, _of_groups)
-    if len(found) > most and fit.solution.reason == Reason.PEAK:
-        found, shift, leverage = fit.map(step, (units.index, units.removed), fit.dense)
-        exact = ~((shift < _MOST_SHIFT) & (abs(leverage) < _MOST_LEVERAGE) & np.isfinite(found))
-        found = found.copy()
-    chosen = np.flatnonzero(exact)
-    for first in range(0, len(chosen), _AT_ONCE):
-        some = chosen[first : first + _AT_ONCE]
-        found[some] = _refitted(fit, units.index[some], (units.weights - units.removed)[some])
-    return found, exact
+    if len(units.index) <= most or fit.solution.reason != Reason.PEAK:
+        return np.full(len(units.index), np.nan), np.ones(len(units.index), bool)
+    found, shift, leverage = fit.map(step, (units.index, units.removed), fit.dense)
+    trusted = (shift < _MOST_SHIFT) & (abs(leverage) < _MOST_LEVERAGE) & np.isfinite(found)
+    return found.copy(), ~trusted
 
 
 def _newton(problem: Problem, solution: Solution, units: tuple[Array, Array]) -> tuple[Array, ...]:
@@ -78,9 +97,8 @@ def _term(problem: Problem, each: tuple[Array, Array], _: None) -> Array:
     return own_terms(problem, each[0][None], each[1][None])[0]
 
 
-def _refitted(fit: Fit, index: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _predicted(fit: Fit, index: np.ndarray, solution: Solution) -> np.ndarray:
     origins = np.zeros(len(index), int)
-    solution = refit(fit, varied(fit, origins, reweighted, (index, weights)), progress=None)
     with fit.problems.compiling_for(1):
         found = fit.problems.map(_term, origins, (index, solution.free))
     # If only this unit identified a parameter, the others have no prediction for it.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -28,6 +28,9 @@ from jaxest.estimate.solution import (
 from jaxest.optimize import thresholds as th
 
 Change = Callable[[Problem, Any, Any], Problem]
+
+_MANY_MEMBERS = 128  # whose separate runs take about as long as compiling one for them all
+_MOST_POOLED = 1 << 24  # numbers that describe the variations of one run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,3 +138,46 @@ def refit(fit: Fit, batch: Varied, tol: float = 0, progress: bool | None = False
         start = warm(fit, origins[moved], relabelled.free[moved])
         solution = put(solution, moved, Run(batch, moved, settings).solve(start, relabelled=False))
     return solution
+
+
+def refit_each(
+    fit: Fit, jobs: Iterable[tuple[int, Varied]], tol: float = 0, progress: bool | None = False
+) -> Iterator[tuple[int, Varied, Solution]]:
+    """`refit` for each job: the number of one of the `members`, and variations on that alone.
+
+    The jobs of a large batch share runs. Each member's come back in their own order.
+    """
+    pools = fit.batched and len(fit) >= _MANY_MEMBERS and not fit.has_rivals
+    waiting: dict[Any, list[tuple[int, Varied]]] = {}
+    held = 0
+    for number, batch in jobs:
+        if not pools or any(map(np.ndim, jax.tree.leaves(batch.common))):
+            yield number, batch, refit(fit[number] if fit.batched else fit, batch, tol, progress)
+            continue
+        leaves = jax.tree.leaves(batch.own)
+        kind = batch.change, *(x.shape[1:] for x in leaves)
+        waiting.setdefault(kind, []).append((number, batch))
+        if (held := held + sum(x.size for x in leaves)) >= _MOST_POOLED:
+            for pool in waiting.values():
+                yield from _together(fit, pool, tol, progress)
+            waiting, held = {}, 0
+    for pool in waiting.values():
+        yield from _together(fit, pool, tol, progress)
+
+
+def _together(
+    fit: Fit, jobs: list[tuple[int, Varied]], tol: float, progress: bool | None
+) -> Iterator[tuple[int, Varied, Solution]]:
+    numbers, batches = zip(*jobs, strict=True)
+    counts = [len(batch.origins) for batch in batches]
+    own = jax.tree.map(lambda *x: np.concatenate(x), *(batch.own for batch in batches))
+    common = jax.tree.map(lambda *x: np.repeat(x, counts), *(batch.common for batch in batches))
+    whole = varied(fit, np.repeat(numbers, counts), _unshared(batches[0].change), (own, common))
+    solution = refit(fit, whole, tol, progress)
+    for job, count, end in zip(jobs, counts, np.cumsum(counts), strict=True):
+        yield *job, take(solution, slice(end - count, end))
+
+
+@functools.cache
+def _unshared(change: Change) -> Change:
+    return lambda problem, own, _: change(problem, *own)

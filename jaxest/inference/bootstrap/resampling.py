@@ -1,6 +1,6 @@
 """The bootstrap: refits to resampled rows or clusters, or to data drawn from the fit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from jaxest.inference.bootstrap.result import Bootstrap, Plan, Units
 from jaxest.inference.effects.groups import group_codes
 from jaxest.inference.guards import caution, require_estimate, require_rows
 from jaxest.inference.quantity import quantity_of
-from jaxest.inference.refits import Varied, members, refit, unstacked, varied
+from jaxest.inference.refits import Varied, members, refit_each, unstacked, varied
 from jaxest.inference.rows import (
     are_frequencies,
     cluster_codes,
@@ -86,26 +86,24 @@ def bootstrap(
     units = _groups(fit, clusters) if grouped else _units(fit, singles, clusters, sampling_weights)
     values = np.full((len(singles), replicates, fit.layout.size), np.nan)
     status = np.full(values.shape[:2], Status.NOT_FINITE)
-    for number, single in enumerate(singles):
-        if not single.converged:
-            continue
+
+    def variations(number: int, single: Fit) -> Iterable[Varied]:
         random = np.random.default_rng([*key_data(key).tolist(), number])
         if parametric:
             seed = int(random.integers(2**63))
-            batches = iter([redrawn(single, single, seed, replicates, design, sampling_weights)])
-        elif clusters is None and not grouped and (units[number].counts == 1).all():
+            return [redrawn(single, single, seed, replicates, design, sampling_weights)]
+        if clusters is None and not grouped and (units[number].counts == 1).all():
             # The datasets of a batch keep one length, so that they share compiled code.
             rows = single.problems.groups[0].rows if fit.batched else None
-            batches = _picked(single, rows, random, replicates)
-        else:
-            batches = _counted(single, units[number], random, replicates)
-        parts = [
-            refit(single, batch, _TOLERANCE, progress)._replace(basis=None, factor=None)
-            for batch in batches
-        ]
-        refits = Fit(single.problems, jax.tree.map(lambda *x: np.concatenate(x), *parts))
-        values[number] = _limits_of(refits)
-        status[number] = refits.status
+            return _picked(single, rows, random, replicates)
+        return _counted(single, units[number], random, replicates)
+
+    jobs = ((k, x) for k, one in enumerate(singles) if one.converged for x in variations(k, one))
+    done = np.zeros(len(singles), int)
+    for number, batch, solution in refit_each(fit, jobs, _TOLERANCE, progress):
+        refits = Fit(singles[number].problems, solution)
+        own = number, slice(done[number], done[number] + len(batch.origins))
+        values[own], status[own], done[number] = _limits_of(refits), refits.status, own[1].stop
     scheme = "clusters" if clusters is not None else "groups" if grouped else "rows"
     plan = Plan("draws from the fitted model" if parametric else f"resampled {scheme}", units)
     values, status = unstacked(fit, (values, status))
