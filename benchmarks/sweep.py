@@ -24,6 +24,7 @@ import jaxest as jx
 # The number of datasets, of rows in each, and of replicates for a verb that refits.
 SIZES = {"small": (None, 700, 1000), "large": (None, 200_000, 20), "batch": (300, 90, 20)}
 SINGLE = ("small", "large")
+SMALL = ("small",)  # for a verb that makes thousands of passes
 FORMULA = "count ~ x + arm"
 PRIOR = {"shape": jx.Gamma(2.0, 1.0), "base": jx.Normal(0.0, 3.0), "slope": jx.Normal(0.0, 3.0)}
 VERBS = {}
@@ -186,10 +187,10 @@ verb(
     "posterior, conjugate",
     lambda c: c.run(jx.posterior, jx.Poisson(), c.counts, prior={"rate": jx.Gamma(2.0, 1.0)}).mean,
 )
-verb("posterior, NUTS", lambda c: c.posterior(method="nuts", key=0).mean, sizes=("small",))
-verb("loo, posterior", lambda c: jx.loo(c.bayes), "bayes")
+verb("posterior, NUTS", lambda c: c.posterior(method="nuts", key=0).mean, sizes=SMALL)
+verb("loo, posterior", lambda c: jx.loo(c.bayes), "bayes", sizes=SMALL)
 _made("wide", lambda c: c.posterior(WIDE))
-verb("bayes_factor", lambda c: jx.bayes_factor(c.bayes, c.wide), "bayes", "wide")
+verb("bayes_factor", lambda c: jx.bayes_factor(c.bayes, c.wide), "bayes", "wide", sizes=SINGLE)
 verb(
     "empirical_bayes",
     lambda c: jx.empirical_bayes(jx.Poisson(), c.table["visits"], {"rate": jx.Gamma(2.0, 1.0)}),
@@ -204,7 +205,7 @@ verb(
 )
 verb("plot", lambda c: drawn(c.fit), "fit")
 verb("plot, fit", lambda c: drawn(c.glm, "fit"), "glm", sizes=SINGLE)
-verb("plot, qq", lambda c: drawn(c.glm, "qq"), "glm", sizes=SINGLE)
+verb("plot, qq", lambda c: drawn(c.glm, "qq"), "glm", sizes=SMALL)
 verb("save", saved, "fit", keep="file")
 verb("load", lambda c: jx.load(c.file, Lifetime()).se, "file")
 
