@@ -29,7 +29,7 @@ from jaxest.optimize import thresholds as th
 
 Change = Callable[[Problem, Any, Any], Problem]
 
-_MANY_MEMBERS = 128  # whose separate runs take about as long as compiling one for them all
+_MANY_MEMBERS = 512  # whose separate runs take about as long as compiling one for them all
 _MOST_POOLED = 1 << 24  # numbers that describe the variations of one run
 
 
