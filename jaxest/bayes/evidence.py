@@ -36,7 +36,10 @@ _MOST_ROUNDS = 12
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class BayesFactor(Result):
-    """How much likelier the data are under the first model than under the second."""
+    """How much likelier the data are under the first model than under the second.
+
+    `value` is the Bayes factor, and `log_value` is its natural logarithm.
+    """
 
     log_value: Any
     labels: Labels | None = None
@@ -182,13 +185,13 @@ def empirical_bayes(
     key: Seed = None,
     batched: bool | Sequence[str] = True,
 ) -> Fit:
-    """The prior under which the datasets are likeliest.
+    """Estimate a prior from many datasets, by maximising their marginal likelihood.
 
     Each dataset has its own parameters, drawn from the one prior.
 
     Args:
         model, data, weights, fixed, key: As for `jx.posterior`.
-        prior: Where the search starts: a `jx.Model` for each name.
+        prior: A `jx.Model` for each name. Its parameters are estimated, from these values.
         prior_fixed: Parameters of the prior to hold at their values.
         batched: As for `jx.posterior`, but true by default.
 

@@ -63,11 +63,12 @@ def posterior(
     Args:
         model, data, weights, by, fixed, tied, batched, missing: As for `jx.mle`.
         prior: For each free parameter's name, or a tuple of names, any object with `log_prob`.
-        method: "conjugate", "quadrature", "nuts" or "laplace". "auto" takes the first of the
-            first three that applies and passes its checks.
+        method: "conjugate", "quadrature", "nuts" or "laplace". "auto" tries the first three in
+            that order, and keeps the first that applies and passes its checks.
         key: A JAX key or an integer seed.
         restarts: How many distant starts to add to the search for other modes. Zero turns it off.
-        chains, draws: The number of chains of NUTS, and of draws that each keeps.
+        chains: The number of chains of NUTS.
+        draws: The number of draws that each chain keeps.
 
     Returns:
         The posterior by name; in a batch, with a leading axis of datasets. One that fails its
@@ -76,7 +77,14 @@ def posterior(
     Raises:
         DataError: If the data cannot be used, or a prior is lacking or has the wrong support.
         ModelError: Under `jit`, `vmap` or `grad`.
-        ValueError: If `method` is unknown.
+        ValueError: If `method` is unknown, or does not apply to this model and prior.
+
+    Examples:
+        >>> posterior = jx.posterior(jx.Binomial(10), [7], {"p": jx.Beta(1, 1)})
+        >>> print(posterior.method, round(posterior.mean["p"], 3))
+        conjugate 0.667
+        >>> print(posterior.credible_interval()["p"].round(3))
+        [0.39  0.891]
     """
     if tracing():
         raise ModelError(

@@ -72,10 +72,12 @@ class Quantity(Result):
 
     @property
     def mean(self) -> Any:
+        """The posterior mean. It is not finite if it does not exist or cannot be computed."""
         return self._one(self.marginals.moments)
 
     @property
     def sd(self) -> Any:
+        """The posterior standard deviation, which likewise may not be finite."""
         return self._one(self.marginals.moments[:, 1:])
 
     @property
@@ -152,7 +154,10 @@ class Quantity(Result):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Posterior(Quantity):
-    """The posterior of a model's parameters, by name. In a batch, each has a leading axis."""
+    """The result of `jx.posterior`. Its summaries are dicts by parameter.
+
+    In a batch, each has a leading axis of datasets, and `posterior[i]` is one posterior.
+    """
 
     @property
     def layout(self) -> Layout:
@@ -184,8 +189,12 @@ class Posterior(Quantity):
         """The Bayes estimate of each parameter, by name, or of a function of the model.
 
         Args:
-            loss, q: As for `Quantity.estimate`: "mean", "median", "quantile", "mode" or a function.
+            loss: "mean", "median", "quantile", "mode", or a function `loss(value, estimate)`.
             fn: A function of the model, or a name, to estimate in place of the parameters.
+            q: The probability, for "quantile".
+
+        Returns:
+            A dict of arrays by name, or an array with the shape of `fn`'s result.
         """
         if q is None and isinstance(fn, float):
             fn, q = None, fn
@@ -241,6 +250,7 @@ class Posterior(Quantity):
 
     @property
     def converged(self) -> Any:
+        """Whether every check of the method has passed."""
         return self.status == Status.MAXIMUM
 
     @functools.cached_property

@@ -82,8 +82,8 @@ def param(
 
     Args:
         constraint: The values that it may take, such as `jx.positive`.
-        shape: Its shape whatever the default, the value given or the model's `start`: a smaller
-            value is broadcast to it. Without one, it has the shape of its value.
+        shape: Its shape, to which any value or start is broadcast. By default it has the shape of
+            its value, and is a scalar if it has none.
         default: Its value if none is given.
 
     Returns:
@@ -145,8 +145,8 @@ class Model(eqx.Module):
     """A statistical model: an equinox module whose numeric fields are its parameters.
 
     Define `log_prob`, or `log_likelihood` if the rows are not independent. Every other method
-    is an optional hook, and unlocks what its docstring says. A hook that a model lacks raises
-    `ModelError` if it has no default. Hooks are traced by JAX unless they say otherwise.
+    is an optional hook, which enables what its docstring says. Calling a hook that has no default
+    raises `ModelError`. Hooks are traced by JAX unless they say otherwise.
 
     Attributes:
         accepts_missing: Whether NaN in the data reaches the model and means a missing value.
@@ -156,6 +156,15 @@ class Model(eqx.Module):
         positional_fields: Whether the fields of this very class may be given by position.
         unimodal: Whether the likelihood is known never to have a second maximum, so that a fit
             need not search. A subclass does not inherit it.
+
+    Examples:
+        >>> class Waiting(jx.Model):
+        ...     rate: jax.Array = jx.param(jx.positive)
+        ...
+        ...     def log_prob(self, x):
+        ...         return jnp.log(self.rate) - self.rate * x
+        >>> print(round(jx.mle(Waiting(), [1.0, 3.0]).params["rate"], 3))
+        0.5
     """
 
     accepts_missing: ClassVar[bool] = False

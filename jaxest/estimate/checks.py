@@ -29,7 +29,14 @@ from jaxest.optimize.linalg import cholesky_pair, dot, frobenius, norm
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Checks(Result):
-    """The objective's derivatives in the free natural coordinates, which `names` labels."""
+    """The derivatives of the log-likelihood, plus any log prior, at one point.
+
+    Attributes:
+        gradient: (p,), for the p free elements on their natural scale, after a batch's axis.
+        hessian: (p, p).
+        is_maximum: Whether the point is a regular local maximum.
+        names: The names of those elements.
+    """
 
     gradient: Any
     hessian: Any
@@ -39,12 +46,13 @@ class Checks(Result):
 
     @property
     def determinant(self) -> Any:
+        """The determinant of the Hessian."""
         with np.errstate(all="ignore"):
             return namespace().linalg.det(self.hessian)
 
     @property
     def eigenvalues(self) -> Any:
-        """Those of the Hessian, in ascending order."""
+        """The eigenvalues of the Hessian, in ascending order."""
         xp = namespace()
         finite = xp.isfinite(self.hessian).all((-1, -2))[..., None]
         return xp.where(

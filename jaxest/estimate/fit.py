@@ -56,7 +56,11 @@ def _static(default: Any) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Fit(Result):
-    """Estimates, their errors and the verdict. In a batch, each has a leading axis."""
+    """The result of `jx.mle` or `jx.em`: estimates, their standard errors and the verdict.
+
+    In a batch, every attribute has a leading axis of datasets, and `fits[i]` is one fit.
+    `summary()` and `to_frame()` give the table of estimates.
+    """
 
     problems: Batch[Problem]
     solution: Solution
@@ -78,6 +82,7 @@ class Fit(Result):
 
     @property
     def batched(self) -> bool:
+        """Whether this is a batch of fits."""
         return self.solution.reason.ndim > 0
 
     @property
@@ -181,11 +186,12 @@ class Fit(Result):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The free natural coordinates, which label `cov` and `checks`."""
+        """The names of the free elements, which label the axes of `cov` and `checks`."""
         return self.layout.free_names
 
     @property
     def cov(self) -> Any:
+        """The covariance of the estimates: (p, p) for the p free elements in `names`."""
         xp, free = namespace(), self.layout.independent
         valid = self._has_error[..., free, None]
         factor = xp.where(valid, self.dense.factor[..., free, :], np.nan)
@@ -193,6 +199,7 @@ class Fit(Result):
 
     @property
     def loglik(self) -> Any:
+        """The log-likelihood at the estimate, without any prior."""
         return self.solution.loglik
 
     @property
@@ -234,14 +241,17 @@ class Fit(Result):
 
     @property
     def aic(self) -> Any:
+        """Akaike's information criterion, for `degrees_of_freedom` parameters."""
         return self._criteria.aic
 
     @property
     def bic(self) -> Any:
+        """The Bayesian information criterion, for `degrees_of_freedom` parameters."""
         return self._criteria.bic
 
     @property
     def iterations(self) -> Any:
+        """The number of steps that the optimiser took."""
         return self.solution.iterations
 
     @property
@@ -252,6 +262,7 @@ class Fit(Result):
 
     @property
     def converged(self) -> Any:
+        """Whether the status is `MAXIMUM` or `BOUNDARY`."""
         converged = among(self.solution.reason, Reason.PEAK, Reason.LIMIT)
         return converged if self.batched or is_tracer(converged) else bool(converged)
 

@@ -56,19 +56,20 @@ def mle(
     nodes: int | None = None,
     reml: bool = False,
 ) -> Fit:
-    """Maximise the likelihood, and judge the result.
+    """Fit a model by maximum likelihood, and say whether the estimate is a regular maximum.
 
     Args:
         model: A `jx.Model`. Where parameters are unset, the fit searches for the highest maximum.
-            A start that is set keeps its own, and the fit warns if it sees a higher one.
+            If all are set, it finds the one that they lead to, and warns if it sees a higher one.
         data: An array, a dict or tuple of arrays, or a data frame, with rows on the first axis.
         weights: How often each row occurs, or the name of a column that says so.
         by: A column's name, a list of them, or an array of labels. Each group gets its own fit.
         fixed: Values by name, such as {"shape": 2.0}; or names to hold at the model's values.
         tied: For a name such as "scale" or "beta[0]", the function of the model that it equals.
         prior: Distributions by name. The fit is then the posterior mode.
-        missing: "drop" leaves out rows with NaN in a column that the model reads.
-        restarts: One turns the search off. More are starts to add to it, kept in `fit.restarts`.
+        missing: What to do with a row that has NaN in a column that the model reads: "error"
+            raises, and "drop" leaves it out.
+        restarts: 1 turns the search off. A larger number adds that many starts to it.
         key: A JAX key or an integer seed for the search and the restarts.
         batched: True if the data and weights have a leading axis of datasets or are lists, or
             if the data are a dict of tables; or which of "data", "model" and "weights" do.
@@ -76,17 +77,22 @@ def mle(
         tol: The distance from the maximum to stop within, in standard errors; 1e-6 by default.
         progress: Whether to show a bar. By default one appears after two seconds.
         optimizer: An optax optimiser to run first. Newton's method finishes and judges the fit.
-        nodes: For random effects, the nodes of adaptive quadrature on each axis; one is Laplace's
-            approximation. By default the fit picks the rule and checks it.
-        reml: Whether to integrate a `Regression`'s location coefficients out with its effects.
+        nodes: For random effects, the number of quadrature nodes in each dimension; 1 is Laplace's
+            approximation. By default the fit chooses the number and checks it.
+        reml: For random effects, whether to maximise the restricted likelihood.
 
     Returns:
-        The estimates, their errors and a status; in a batch, each with a leading axis of datasets.
+        A `Fit` with estimates, standard errors and a status. In a batch, each has a leading axis.
         A fit that is not a regular maximum gives an `EstimationWarning`.
 
     Raises:
         DataError: If the data, the weights, the start or a name cannot be used.
         ModelError: If the model's code cannot be traced, or lacks a likelihood.
+
+    Examples:
+        >>> fit = jx.mle(jx.Exponential(), [1.0, 2.0, 3.0, 2.0])
+        >>> print(fit.status, round(fit.params["rate"], 3), round(fit.se["rate"], 3))
+        MAXIMUM 0.5 0.25
     """
     intake = take_in_groups(
         model, data, weights=weights, by=by, fixed=fixed, tied=tied, prior=prior, missing=missing,

@@ -20,7 +20,17 @@ DENSE_LIMIT = 5000  # the solver holds about twenty matrices of this order, 4 GB
 
 
 class Status(IntEnum):
-    """The verdict on a fit. The first that applies wins."""
+    """The verdict on a fit. A fit gets the first of these that applies.
+
+    Attributes:
+        NOT_FINITE: The likelihood or a derivative is NaN or infinite, or the data are invalid.
+        NO_FINITE_MAXIMUM: A real parameter goes to infinity, or the likelihood is unbounded.
+        NOT_CONVERGED: The optimiser stopped short of a maximum, or a posterior failed its checks.
+        BOUNDARY: The supremum is at a limit of a constraint, or at the edge of the support.
+        NOT_IDENTIFIED: The likelihood is flat in some direction.
+        MAXIMUM: An interior maximum with a negative definite Hessian. For a posterior, every
+            check has passed.
+    """
 
     NOT_FINITE = 0
     NO_FINITE_MAXIMUM = 1

@@ -24,7 +24,13 @@ from jaxest.models.mixture.model import Mixture
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ComponentChoice(Result):
-    """The chosen `k`, the fit of each candidate, and each test of a k against the next."""
+    """The result of `jx.choose_k`.
+
+    Attributes:
+        k: The chosen number of components.
+        fits: The fit of each candidate, by k.
+        tests: With `bootstrap`, the test of each k against the next.
+    """
 
     k: int
     fits: dict[int, Fit]

@@ -37,6 +37,12 @@ def derive(fit: Fit, fn: Targets, *, constraint: Constraint | None = None) -> De
     Raises:
         DataError: If a single fit reached no maximum, or a name is unknown.
         ValueError: If the value lies outside `constraint`.
+
+    Examples:
+        >>> fit = jx.mle(jx.Exponential(), [1.0, 2.0, 3.0, 2.0])
+        >>> mean = jx.derive(fit, lambda m: 1 / m.rate)
+        >>> print(round(mean.value, 3), round(mean.se, 3))
+        2.0 1.0
     """
     require_estimate(fit, "derive", traceable=True)
     derived = derive_quantity(fit, quantity_of(fit, fn), constraint)
@@ -60,7 +66,10 @@ def derive_quantity(fit: Fit, quantity: Quantity, constraint: Constraint | None 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Derived(Result):
-    """`value` and `se` have the shape of the function's result, after a batch's axis."""
+    """The result of `jx.derive`: a function of the parameters, with delta-method errors.
+
+    `value` and `se` have the shape of the function's result, after a batch's axis.
+    """
 
     linear: Linear
     shape: Shape = dataclasses.field(metadata={"static": True})
@@ -70,6 +79,7 @@ class Derived(Result):
 
     @property
     def value(self) -> Any:
+        """The function at the estimate."""
         return self.shape.restore(self.linear.value)
 
     @property
@@ -78,7 +88,7 @@ class Derived(Result):
 
     @property
     def se(self) -> Any:
-        """NaN where the quantity depends on a parameter that has no Wald error."""
+        """The standard error. It is NaN if it depends on a parameter that has none."""
         return self.shape.restore(self.flat_se)
 
     @property
@@ -88,6 +98,7 @@ class Derived(Result):
 
     @property
     def cov(self) -> Any:
+        """The covariance of the q elements in `names`: (q, q), after a batch's axis."""
         root = self.linear.root
         return root @ namespace().swapaxes(root, -1, -2)
 

@@ -82,7 +82,10 @@ def _where_finite(operation: Any, matrices: np.ndarray) -> np.ndarray:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class EMRate(Result):
-    """Matrices are labelled by `names`. In a batch, everything has a leading axis."""
+    """The result of `jx.em_rate`: how fast EM converges, and how much information is missing.
+
+    Each matrix is (p, p) for the p free elements in `names`, after a batch's axis.
+    """
 
     whitened: np.ndarray  # the Jacobian, in coordinates in which the covariance is the identity
     factor: np.ndarray
@@ -91,6 +94,7 @@ class EMRate(Result):
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The names of the free elements."""
         return self.layout.free_names
 
     @property
@@ -128,6 +132,7 @@ class EMRate(Result):
 
     @property
     def observed_information(self) -> np.ndarray:
+        """Minus the Hessian of the observed-data log-likelihood."""
         return self._root.mT @ self._root
 
     @property
@@ -138,6 +143,7 @@ class EMRate(Result):
 
     @property
     def missing_information(self) -> np.ndarray:
+        """The complete information minus the observed information."""
         return self.complete_information - self.observed_information
 
     def __repr__(self) -> str:

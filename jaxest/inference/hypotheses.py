@@ -35,7 +35,15 @@ from jaxest.optimize.derivatives import Local
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class HypothesisTest(Result):
-    """`null` names the distribution that gave `p_value`. A bootstrap's is in `null_statistics`."""
+    """The result of a test. In a batch, the numbers have a leading axis of datasets.
+
+    Attributes:
+        statistic: The test statistic.
+        df: Its degrees of freedom; NaN for a test of fit.
+        p_value: The p-value; NaN where no null distribution is known to hold.
+        null: The name of the distribution that gave it.
+        null_statistics: For a bootstrap, the simulated statistics, on a last axis.
+    """
 
     title: str
     statistic: Any
@@ -84,7 +92,8 @@ def lr_test(
         small: The fit under the null hypothesis, single or batched.
         large: The fit under the alternative.
         bootstrap: How many datasets to draw from `small` for the null distribution; True is 999.
-            Chi-square is wrong for the number of components, and for a null on a boundary.
+            Use it for the number of components, or for several parameters on a boundary. For one
+            parameter on a boundary, the default is the right mixture of chi-squares.
         key: A JAX key or an integer seed for those datasets.
         design: Columns that drawing needs and the data lack, such as censoring limits.
 
@@ -94,6 +103,13 @@ def lr_test(
     Raises:
         DataError: If the fits have priors or different data, if `large` has no more
             identified parameters than `small`, or if a single `large` fits worse or has no maximum.
+
+    Examples:
+        >>> x = [1.0, 2.0, 3.0, 2.0]
+        >>> small = jx.mle(jx.Exponential(), x, fixed={"rate": 1.0})
+        >>> large = jx.mle(jx.Exponential(), x)
+        >>> print(round(jx.lr_test(small, large).p_value, 3))
+        0.117
     """
     for fit in (small, large):
         require_estimate(fit, "lr_test")
@@ -220,7 +236,7 @@ def _null_heights(fit: Fit, batch: Varied, seed: int) -> np.ndarray:
 
 
 def wald_test(fit: Fit, hypothesis: PyTree, value: Numeric = 0.0) -> HypothesisTest:
-    """Test that some quantities equal given values, by their errors.
+    """The Wald test that parameters, or functions of them, equal given values.
 
     Args:
         fit: A fit, single or batched. Robust errors carry over.
@@ -233,6 +249,11 @@ def wald_test(fit: Fit, hypothesis: PyTree, value: Numeric = 0.0) -> HypothesisT
     Raises:
         DataError: If `value` has the wrong size or is not inside the quantity's range, or if in a
             single fit the quantities have no errors or a singular covariance.
+
+    Examples:
+        >>> fit = jx.mle(jx.Exponential(), [1.0, 2.0, 3.0, 2.0])
+        >>> print(round(jx.wald_test(fit, {"rate": 1.0}).p_value, 3))
+        0.046
     """
     require_estimate(fit, "wald_test")
     by_name = isinstance(hypothesis, Mapping) and not any(map(callable, hypothesis.values()))

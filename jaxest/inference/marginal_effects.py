@@ -48,6 +48,12 @@ def marginal_effects(
     Raises:
         ModelError: If the model has no `expected_value`, and there is no `fn`.
         DataError: If a single fit reached no maximum, or the prediction has no slope in a column.
+
+    Examples:
+        >>> data = {"x": [0, 0, 1, 1], "y": [1, 3, 5, 7]}
+        >>> fit = jx.mle(jx.Regression(jx.Poisson(), "y ~ x"), data)
+        >>> print(round(jx.marginal_effects(fit, "x").value, 3))
+        4.394
     """
     require_estimate(fit, "marginal_effects")
     require_prediction(fit, fn, "jx.marginal_effects(fit, column, fn=lambda model, row: ...)")

@@ -59,6 +59,12 @@ def predict(
     Raises:
         ModelError: If the model has no `expected_value`, and there is no `fn`.
         DataError: If a single fit reached no maximum, or the rows are lacking or cannot be used.
+
+    Examples:
+        >>> data = {"x": [0, 0, 1, 1], "y": [1, 3, 5, 7]}
+        >>> fit = jx.mle(jx.Regression(jx.Poisson(), "y ~ x"), data)
+        >>> print(jx.predict(fit, {"x": [0, 1]}).value.round(3))
+        [2. 6.]
     """
     require_estimate(fit, "predict")
     require_prediction(fit, fn, "jx.predict(fit, data, lambda model, row: ...)")
@@ -133,7 +139,7 @@ def at_row(fn: Any, model: Any, row: Any, known: Known | None = None) -> Array:
 
 
 class Prediction(FitResult):
-    """`value` and `se` have an axis of rows, after a batch's axis."""
+    """The result of `jx.predict`. Each array has an axis of rows, after a batch's axis."""
 
     table: Any = None  # new rows as they were given, with the text that labels a plot
     _known: Known | None = None
@@ -169,10 +175,12 @@ class Prediction(FitResult):
 
     @property
     def value(self) -> np.ndarray:
+        """The prediction at each row."""
         return self._derived.value["row"]
 
     @property
     def se(self) -> np.ndarray:
+        """Its standard error, by the delta method."""
         return self._derived.se["row"]
 
     def conf_int(self, *, level: float = 0.95) -> np.ndarray:

@@ -48,7 +48,7 @@ def robust(
     """The same fit with the sandwich covariance.
 
     Args:
-        fit: A fit, single or batched, of a row model or of one with `log_likelihood_terms`.
+        fit: A fit, single or batched. A model of dependent rows needs `log_likelihood_terms`.
         clusters: A label for each row, or the name of a column of them. Rows with the same label
             may be dependent. With m clusters, limits are from t with m - 1 degrees of freedom.
             With random effects, the default is their independent groups.
@@ -66,6 +66,11 @@ def robust(
         ModelError: If the likelihood has no term for each row or step.
         DataError: If a single fit reached no maximum, or has no weights for `sampling_weights`.
         ValueError: If `adjust` names no correction.
+
+    Examples:
+        >>> fit = jx.mle(jx.Exponential(), [1.0, 2.0, 3.0, 2.0])
+        >>> print(round(fit.se["rate"], 3), round(jx.robust(fit).se["rate"], 3))
+        0.25 0.088
     """
     require_estimate(fit, "robust", traceable=True)
     if grouped := isinstance(problem := fit.problems.groups[0], Mixed):

@@ -29,7 +29,7 @@ def plot(result: Any, kind: str | None = None, *, ax: Any = None, **options: Any
             a posterior, "density" (the default) or "predictive".
         ax: Matplotlib axes to draw in, or a list with one for each panel. A single subplot is
             divided if the picture has several panels.
-        **options: `level` for anything with intervals; `x` and `by`, names of columns, for a
+        **options: `level` for most pictures with intervals; `x` and `by`, names of columns, for a
             prediction or a fit over its data; `key`, `replicates` and `design` for what is
             simulated; `points` for a profile; `method` for a bootstrap; `names` for a fit or a
             posterior; `measures` and `parameters` for a study.

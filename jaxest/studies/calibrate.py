@@ -47,8 +47,8 @@ def calibrate(
 ) -> Calibration:
     """Whether a fit's intervals hold at its own sample size, if the fitted model is the truth.
 
-    Each replicate keeps the fit's covariates, and is fitted as it was: by the same verb, from
-    the same start, with the same fixed values, prior, restarts and kind of errors.
+    Each replicate keeps the fit's covariates, and is fitted as it was: by the same method, from
+    the same start, with the same fixed values, prior and restarts.
 
     Args:
         fit: A single fit.
@@ -58,14 +58,22 @@ def calibrate(
         design: Columns to add to the fit's data, such as censoring limits. With `n`, or as a
             function, it replaces them.
         generator: Draws each dataset, in place of the model and the fit's covariates.
-        interval: As for `jx.study`. By default, the fit's own kind.
+        interval: As for `jx.study`. By default "wald", or the uncorrected "robust" if the fit has
+            robust errors.
         targets, level, checkpoint, executor, chunk_size, progress: As for `jx.study`.
 
     Returns:
         A study of the fit's own procedure, with a verdict on its intervals.
 
     Raises:
-        DataError: If the fit is a batch, or reached no maximum.
+        DataError: If the fit is a batch or reached no maximum, or if it has clustered errors or
+            sampling weights and there is no `interval`.
+
+    Examples:
+        >>> fit = jx.mle(jx.Exponential(), [1.0, 2.0, 3.0, 2.0])
+        >>> check = jx.calibrate(fit, key=0)
+        >>> print(check.trustworthy, check.table["coverage_all"].round(2))
+        True [0.93]
     """
     require_estimate(fit, "calibrate")
     if fit.batched:

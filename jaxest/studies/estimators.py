@@ -19,7 +19,10 @@ _INTERVALS = ("wald", "profile", "robust", "credible")
 class Estimate(NamedTuple):
     """What a function may return in a study. Each field is a dict by name, or one array.
 
-    An interval has its limits on a last axis. Without one, it is the Wald interval of `se`.
+    Attributes:
+        value: The estimates.
+        se: Their standard errors, if there are any.
+        interval: The limits, on a last axis. By default they are the Wald limits of `se`.
     """
 
     value: Any
@@ -36,7 +39,7 @@ class Estimator:
         model: The model to fit, with its start. By default it is the study's.
         interval: "wald", "profile" or "robust", or a function from a `Fit` to a `Fit` with other
             errors. A posterior has "credible" intervals.
-        options: Keywords for `method`, such as `prior` or `fixed`.
+        **options: Keywords for `method`, such as `prior` or `fixed`.
     """
 
     def __init__(

@@ -82,7 +82,10 @@ def with_error(value: float, error: float) -> str:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Study(Result):
-    """How each estimator did in each condition. `cells` holds every replicate's results."""
+    """The result of `jx.study`: how each estimator did in each condition.
+
+    `summary()` and `to_frame()` give the measures, and `replicates()` gives every estimate.
+    """
 
     cells: dict[int, Cell]
     level: float
@@ -92,6 +95,7 @@ class Study(Result):
 
     @property
     def estimators(self) -> list[str]:
+        """The names of the estimators."""
         return list(next(iter(self.cells.values())).outcomes)
 
     def _null(self, name: str) -> float:

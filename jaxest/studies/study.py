@@ -53,25 +53,26 @@ def study(
     Args:
         truth: A model, or a list or dict of models. With a `generator`, a dict of true values by
             name can stand for a model.
-        n: A sample size or a list of them. Each truth meets each size.
+        n: A sample size or a list of them. Each pair of a truth and a size is a condition.
         replicates: The number of datasets in each condition.
         key: A JAX key or an integer seed.
         estimators: One, a list or a dict by name, of: `jx.mle` (the default), `jx.em`, a model to
-            fit, a JAX function of a dataset, or a `jx.Estimator`.
+            fit, a function of a dataset, or a `jx.Estimator`.
         targets: Functions of the model, by name, to estimate beside its parameters.
         design: Covariates and censoring limits: a dataset, or `design(key, n)` to draw them anew.
         generator: `generator(key, n)` or `generator(key, n, truth)` draws each dataset.
         model: The model to fit, with its start. By default it is the true model's class.
         start: Without `model`: "data" fits as a user would who does not know the truth, and
             "truth" starts each fit at the true values.
-        interval: "wald", "profile" or "robust", or a list of them.
+        interval: "wald", "profile", "robust", or a function from a `Fit` to one with other errors;
+            or a list of those.
         level: The level of the intervals.
         null: The value, or values by name, that an interval must exclude to count in the power.
         checkpoint: A directory that keeps each finished chunk. The same call resumes from it.
         executor: A `concurrent.futures` executor or a Dask client that runs the chunks.
         chunk_size: The number of replicates in a chunk. It changes no dataset.
         progress: Whether to show a bar. By default one appears after two seconds.
-        options: Keywords for the verbs among the estimators, such as `fixed` or `restarts`.
+        **options: Keywords for `jx.mle`, `jx.em` and `jx.posterior`, such as `fixed` or `prior`.
 
     Returns:
         Each estimator's measures in each condition, with their Monte Carlo errors.
@@ -80,6 +81,11 @@ def study(
         CheckpointError: If the checkpoint belongs to another design.
         DataError: If the truth, the design or an estimator cannot be used.
         TypeError: If no estimator takes one of the `options`.
+
+    Examples:
+        >>> result = jx.study(jx.Exponential(rate=2.0), n=[10, 40], key=0)
+        >>> print(result.table["n"], result.table["bias"].round(2))
+        [10 40] [0.26 0.07]
     """
     plan = make_plan(
         truth, n, key, estimators, targets, design, generator, model, interval, level, options

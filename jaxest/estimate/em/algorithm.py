@@ -135,10 +135,12 @@ def em(
         model: A `jx.Model` with EM steps, with random effects in independent groups, or
             with `complete_log_prob` and `latent`.
         data, weights, by, fixed, tied, prior, missing, restarts, key, batched: As for `jx.mle`.
-        max_iter, tol, progress, nodes: Likewise.
-        accelerate: Extrapolate where that is no worse, and finish by Newton's method. False is
-            the textbook sequence and nothing else, for up to 10,000 steps by default.
-        trace: Keep the log-likelihood of each step in `fit.trace`; by default not for a batch.
+        tol, progress, nodes: As for `jx.mle`.
+        max_iter: The most steps to take: by default 2,000, or 10,000 without acceleration.
+        accelerate: Whether to extrapolate by SQUAREM and finish by Newton's method. False takes
+            the textbook EM steps and no others.
+        trace: Whether to keep the objective after each step in `fit.trace`. By default a single
+            fit does, and a batch does not.
 
     Returns:
         A fit, as from `jx.mle`.
@@ -146,6 +148,12 @@ def em(
     Raises:
         DataError: If the data, the weights, the start or a name cannot be used.
         ModelError: If the model has no EM steps, or its code cannot be traced.
+
+    Examples:
+        >>> data = jx.right_censored([1.0, 2.0, 5.0], observed=[1, 1, 0])
+        >>> fit = jx.em(jx.Censored(jx.Exponential()), data)
+        >>> print(round(fit.params["rate"], 3))
+        0.25
     """
     example = model[0] if isinstance(model, (list, tuple)) and model else model
     whole = isinstance(example, Model) and example.defines("e_step")

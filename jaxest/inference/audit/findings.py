@@ -26,7 +26,11 @@ def owners(layout: Layout, coordinates: Any) -> str:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Audit(Result):
-    """What each check found. It is true if none failed."""
+    """The result of `jx.audit`. It is true if some check was made and none failed.
+
+    Attributes:
+        findings: For each check, its name, whether it passed, the details and the suspects.
+    """
 
     title: str
     findings: tuple[Finding, ...]

@@ -57,12 +57,16 @@ def audit(
             faults. By default up to 50,000 rows or 1,000 datasets.
 
     Returns:
-        What each check found. It is true if none failed.
+        What each check found. It is true if some check was made and none failed.
 
     Raises:
         ModelError: If the model has neither a sampler nor EM steps.
         DataError: If there are no data, and a parameter is unset or there is no sampler.
         TypeError: Under `jit`, `vmap` or `grad`.
+
+    Examples:
+        >>> print(jx.audit(jx.Exponential(rate=1.7)).passed)
+        True
     """
     if tracing():
         raise TypeError("jx.audit cannot run under jit, vmap or grad.")

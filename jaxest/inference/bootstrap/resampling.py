@@ -48,7 +48,8 @@ def bootstrap(
     """Refit to resampled data. Each refit gets the full verdict, and failures are counted.
 
     Args:
-        fit: A converged fit, single or batched.
+        fit: A converged fit, single or batched. The clusters and sampling weights of `jx.robust`
+            do not carry over.
         key: A JAX key or an integer seed.
         replicates: The number of refits to each dataset.
         fn: A name or a function of the model to describe. By default, every parameter.
@@ -66,6 +67,12 @@ def bootstrap(
     Raises:
         DataError: If a single fit did not converge, or `fn` names no parameter.
         ValueError: If `clusters` comes with `parametric`, or `design` without it.
+
+    Examples:
+        >>> fit = jx.mle(jx.Exponential(), [1.0, 2.0, 3.0, 2.0])
+        >>> result = jx.bootstrap(fit, key=0, replicates=200)
+        >>> print(result.estimates["rate"].shape, result.conf_int()["rate"].shape)
+        (200,) (2,)
     """
     require_estimate(fit, "bootstrap")
     check_count("replicates", replicates, 2)

@@ -43,7 +43,7 @@ class Plan(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Bootstrap(FitResult):
-    """Results are dicts by parameter, or have the shape of the function that was asked for.
+    """The result of `jx.bootstrap`. Each attribute is a dict by parameter, or has `fn`'s shape.
 
     `status` is the verdict on each refit. Those that did not converge are NaN in `estimates`, and
     are left out of the bias and the error. One that ran off to infinity counts in the intervals.
@@ -78,6 +78,7 @@ class Bootstrap(FitResult):
 
     @property
     def replicates(self) -> int:
+        """The number of refits to each dataset."""
         return self.status.shape[-1]
 
     @property
@@ -109,10 +110,12 @@ class Bootstrap(FitResult):
 
     @property
     def bias(self) -> Any:
+        """The mean of the converged replicates, minus the estimate."""
         return self.shape.restore(self._moments[0])
 
     @property
     def se(self) -> Any:
+        """The standard deviation of the converged replicates."""
         return self.shape.restore(self._moments[1])
 
     def conf_int(self, *, level: float = 0.95, method: str = "percentile") -> Values:

@@ -80,9 +80,14 @@ def contour(
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Contour(Result):
-    """`points` has shape (points, 2), and is NaN along a ray on which the region is open.
+    """The result of `jx.contour`: the edge of a joint confidence region.
 
-    `wald` is the same edge as the standard errors alone would draw it.
+    Attributes:
+        names: The names of the two quantities.
+        level: The confidence level.
+        value: Their estimates, (2,), after a batch's axis.
+        points: The edge, (points, 2). It is NaN in a direction in which the region is open.
+        wald: The edge of the Wald region, likewise.
     """
 
     names: tuple[str, ...]

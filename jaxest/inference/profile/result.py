@@ -24,7 +24,9 @@ from jaxest.inference.traced import Request
 def profile(
     fit: Fit, name_or_fn: Targets | None = None, *, restarts: int | None = None, key: Seed = None
 ) -> Profile:
-    """The likelihood of a quantity, maximised over everything else. Its 95% limits are found now.
+    """The profile likelihood of a quantity, with its likelihood-ratio intervals.
+
+    The 95% limits are computed at once, and other levels and the curve on request.
 
     Args:
         fit: A fit, single or batched. If it has a prior, the profile includes it.
@@ -40,6 +42,11 @@ def profile(
     Raises:
         DataError: If a single fit reached no maximum, or a name is unknown or wholly fixed.
         ModelError: If the function moves in steps that its derivative misses.
+
+    Examples:
+        >>> fit = jx.mle(jx.Exponential(), [1.0, 2.0, 3.0, 2.0])
+        >>> print(jx.profile(fit, "rate").conf_int().round(3))
+        [0.155 1.162]
     """
     require_estimate(fit, "profile")
     caution_if_robust(fit, "profile")
@@ -66,7 +73,7 @@ class Curve(NamedTuple):
 
 
 class Profile(FitResult):
-    """A profile likelihood. Each result has the quantity's shape, after a batch's axis."""
+    """The result of `jx.profile`. Each array has the quantity's shape, after a batch's axis."""
 
     def __init__(self, survey: ProfileSearch, asked: Any) -> None:
         self._survey, self._request, self._shape = survey, Request(asked), survey.quantity.shape
@@ -81,10 +88,12 @@ class Profile(FitResult):
 
     @property
     def fit(self) -> Fit:
+        """The fit that was profiled."""
         return self._survey.fit
 
     @property
     def names(self) -> list[str]:
+        """The name of each element of the quantity."""
         return self._shape.names
 
     @property
@@ -94,7 +103,7 @@ class Profile(FitResult):
 
     @property
     def loglik(self) -> Any:
-        """The height of the peak."""
+        """The log-likelihood at the estimate, plus any log prior."""
         return self.fit.solution.objective
 
     @property

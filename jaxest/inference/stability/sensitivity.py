@@ -122,7 +122,7 @@ def _leading_rows(problem: Problem, solution: Solution, _: None) -> Array:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Stability(FitResult):
-    """A verdict, the refits behind it, and the estimate's derivatives in the data.
+    """The result of `jx.stability`: a verdict, the refits behind it, and measures of influence.
 
     In a batch, whatever has an entry for each row is a list with an item for each dataset.
     """
@@ -159,6 +159,7 @@ class Stability(FitResult):
 
     @property
     def stable(self) -> Any:
+        """Whether every refit is a regular maximum with nearly the same estimates and errors."""
         stable = (self.refits.status == Status.MAXIMUM).all(-1) & ~self._shaky.any(-1)
         return stable if self.fit.batched else bool(stable)
 

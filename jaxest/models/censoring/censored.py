@@ -53,6 +53,11 @@ class Censored(Wrapper):
 
     Raises:
         ModelError: If the family has no distribution function, or an option is invalid.
+
+    Examples:
+        >>> data = jx.right_censored([1.0, 2.0, 5.0], observed=[1, 1, 0])
+        >>> print(round(jx.mle(jx.Censored(jx.Exponential()), data).params["rate"], 3))
+        0.25
     """
 
     left: Numeric = const()

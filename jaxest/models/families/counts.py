@@ -57,7 +57,11 @@ class Count(Family):
 
 
 class Poisson(Count):
-    """The Poisson distribution with mean `rate`. A rate of zero gives zero for certain."""
+    """The Poisson distribution.
+
+    Args:
+        rate: The mean. A rate of zero gives zero for certain.
+    """
 
     unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
@@ -100,7 +104,12 @@ _EXCEEDING = Tails(_locate)
 
 
 class NegativeBinomial(Count):
-    """Counts with variance `mean + dispersion * mean^2`. A dispersion of zero is Poisson."""
+    """Counts with variance `mean + dispersion * mean^2`.
+
+    Args:
+        mean: The mean, which is positive.
+        dispersion: The reciprocal of R's `size` or `theta`. Zero gives the Poisson.
+    """
 
     unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True

@@ -131,7 +131,12 @@ def _unreduced(reduced: Numeric, shape: Array) -> Array:
 
 
 class Uniform(Continuous):
-    """The uniform distribution from `low` to `high`, ends included."""
+    """The uniform distribution on a closed interval.
+
+    Args:
+        low: The lower end.
+        high: The upper end.
+    """
 
     unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True

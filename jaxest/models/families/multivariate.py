@@ -34,10 +34,13 @@ def _has_nan(x: Any) -> bool:
 
 
 class MultivariateNormal(Multivariate):
-    """The normal distribution of vectors, with mean `loc` and covariance `cov`.
+    """The normal distribution of vectors of length d.
 
-    With `incomplete`, a row that has NaN adds the density of its other entries. That costs a
-    factorisation for each row, so a fit turns it on only for data that need it.
+    Args:
+        loc: The mean, (d,).
+        cov: The covariance matrix, (d, d).
+        incomplete: Whether a row may have NaN, and then adds the density of its other entries.
+            That costs a factorisation for each row, so a fit turns it on only if the data need it.
     """
 
     positional_fields: ClassVar[bool] = True

@@ -72,7 +72,11 @@ def _gamma_start(x: Array, shape: Array | None, rate: Array | None) -> tuple[Arr
 
 
 class Exponential(Positive):
-    """The exponential distribution with mean `1 / rate`."""
+    """The exponential distribution.
+
+    Args:
+        rate: The hazard, which is positive. The mean is `1 / rate`.
+    """
 
     unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
@@ -111,7 +115,12 @@ class Exponential(Positive):
 
 
 class LogNormal(Positive):
-    """The distribution whose logarithm is normal with mean `loc` and deviation `scale`."""
+    """The distribution whose logarithm is normal.
+
+    Args:
+        loc: The mean of the logarithm.
+        scale: The standard deviation of the logarithm.
+    """
 
     unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
@@ -150,7 +159,12 @@ class LogNormal(Positive):
 
 
 class Gamma(Positive):
-    """The gamma distribution with mean `shape / rate`."""
+    """The gamma distribution, with mean `shape / rate`.
+
+    Args:
+        shape: Positive. A shape of 1 gives the exponential.
+        rate: Positive. It is the reciprocal of SciPy's `scale`.
+    """
 
     unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
@@ -178,7 +192,12 @@ class Gamma(Positive):
 
 
 class InverseGamma(Positive):
-    """The distribution whose reciprocal is `Gamma(shape, rate=scale)`."""
+    """The distribution whose reciprocal is `Gamma(shape, rate=scale)`.
+
+    Args:
+        shape: Positive.
+        scale: Positive. If `shape` exceeds 1, the mean is `scale / (shape - 1)`.
+    """
 
     unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
@@ -209,7 +228,12 @@ class InverseGamma(Positive):
 
 
 class Weibull(Positive):
-    """The Weibull distribution, with survival function `exp(-(x / scale)^shape)`."""
+    """The Weibull distribution, with survival function `exp(-(x / scale)^shape)`.
+
+    Args:
+        shape: Positive. The hazard rises if it exceeds 1, and falls if it is less.
+        scale: Positive, in the units of the data.
+    """
 
     unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True

@@ -32,7 +32,11 @@ def draw_proportions(key: Key, concentration: Array) -> Array:
 
 
 class Beta(Continuous):
-    """The beta distribution with mean `a / (a + b)`."""
+    """The beta distribution on the open unit interval, with mean `a / (a + b)`.
+
+    Args:
+        a, b: The two shapes, which are positive.
+    """
 
     unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True

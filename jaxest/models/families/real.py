@@ -68,7 +68,12 @@ class LocationScale(Continuous):
 
 
 class Normal(LocationScale):
-    """The normal distribution with mean `loc` and standard deviation `scale`."""
+    """The normal distribution.
+
+    Args:
+        loc: The mean.
+        scale: The standard deviation.
+    """
 
     unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
@@ -141,7 +146,12 @@ def _log_logistic(z: Array) -> Array:
 
 
 class Cauchy(LocationScale):
-    """The Cauchy distribution, with median `loc` and quartiles `scale` away from it."""
+    """The Cauchy distribution.
+
+    Args:
+        loc: The median.
+        scale: The distance from the median to each quartile.
+    """
 
     positional_fields: ClassVar[bool] = True
     loc: Array = param()
@@ -177,9 +187,12 @@ _WITHIN = Tails(_locate)
 
 
 class StudentT(LocationScale):
-    """Student's t with `df` degrees of freedom, shifted by `loc` and stretched by `scale`.
+    """Student's t distribution, shifted and scaled.
 
-    Infinite `df` is normal.
+    Args:
+        df: The degrees of freedom, which are positive. Infinity gives the normal.
+        loc: The median.
+        scale: Positive. `(x - loc) / scale` has the standard t distribution.
     """
 
     positional_fields: ClassVar[bool] = True

@@ -35,7 +35,11 @@ def _impossible(p: Array) -> Array:
 
 
 class Bernoulli(Family):
-    """One with probability `p`, and otherwise zero."""
+    """The distribution of one trial, whose result is 0 or 1.
+
+    Args:
+        p: The probability of 1.
+    """
 
     unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
@@ -163,7 +167,12 @@ class Trials(Family):
 
 
 class Binomial(Trials):
-    """The successes in `n` independent trials that each succeed with probability `p`."""
+    """The number of successes in independent trials.
+
+    Args:
+        n: The number of trials, a constant. Without it, each row is `(successes, trials)`.
+        p: The probability that a trial succeeds.
+    """
 
     unimodal: ClassVar[bool] = True
     positional_fields: ClassVar[bool] = True
@@ -199,7 +208,12 @@ class Binomial(Trials):
 
 
 class BetaBinomial(Trials):
-    """The successes in `n` trials that share one probability, drawn from `Beta(a, b)`."""
+    """The successes in trials that share one probability, drawn from `Beta(a, b)`.
+
+    Args:
+        n: The number of trials, a constant. Without it, each row is `(successes, trials)`.
+        a, b: The positive shapes of that beta distribution.
+    """
 
     positional_fields: ClassVar[bool] = True
     n: Array | None = const(default=None)
@@ -236,9 +250,11 @@ class BetaBinomial(Trials):
 
 
 class Categorical(Family):
-    """One of the codes 0 to k - 1, with the probabilities on the last axis of `probs`.
+    """The distribution of a category, coded from 0 to k - 1.
 
-    Without `probs` or `k`, a fit takes the number of categories from the largest code.
+    Args:
+        probs: The probabilities, (k,), which sum to 1.
+        k: The number of categories. Without it or `probs`, the largest code in the data sets it.
     """
 
     unimodal: ClassVar[bool] = True

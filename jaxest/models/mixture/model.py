@@ -24,7 +24,7 @@ _DELEGATED = ("sample", "expected_value", "log_cdf", "log_sf", "in_support")
 
 
 class Mixture(Labelled):
-    """Each row comes from component j with probability `weights[j]`.
+    """A finite mixture, in which a row comes from component j with probability `weights[j]`.
 
     Args:
         components: One model, whose parameters gain a first axis of length `k`; or a list of

@@ -23,7 +23,7 @@ class Link:
     Args:
         link: Maps a parameter to its linear predictor.
         inverse: Maps that back.
-        lower, upper: The limits of `inverse`.
+        lower, upper: The limits of the values that `inverse` returns.
         logit: For a probability, its log odds from the predictor. That keeps the digits that a
             probability near one has lost.
     """

@@ -54,14 +54,15 @@ class Regression(Wrapper):
     """A family whose parameters depend on covariates: `Regression(Poisson(), "y", rate="x")`.
 
     The coefficients take the name of their parameter, and the other parameters keep theirs.
+    `link`, `offset`, `exposure`, `intercept` and `coef` may be dicts by parameter.
 
     Args:
         family: Any model of one row, such as `Bernoulli()` or `Censored(Weibull())`.
         response: The response's column, "y" by default. Or a formula, "y ~ x + C(group)", for
-            the first of loc, mean, rate, p, probs and scale that the family has.
+            the family's only parameter, or its first of loc, mean, rate, p, probs and scale.
         formula: That formula, by keyword.
-        link: "identity", "log", "logit", "probit", "cloglog", "inverse" or a `Link`. By default
-            it follows from the parameter's constraint.
+        link: "identity", "log", "logit", "probit", "cloglog", "inverse", "softmax" or a `Link`.
+            By default it follows from the parameter's constraint.
         offset: A column to add to the linear predictor.
         exposure: A column whose logarithm to add.
         intercept: Whether to add one. By default plain columns get one, and a matrix does not.
@@ -70,10 +71,14 @@ class Regression(Wrapper):
         **covariates: For a parameter, a column, a matrix column, a list of columns or a formula
             "~ x + z + (1 | g)". For a constant of the family, such as a binomial's `n`, its column.
 
-    `link`, `offset`, `exposure`, `intercept` and `coef` may be dicts by parameter.
-
     Raises:
         ModelError: If no parameter has covariates, or a name or a link is unknown.
+
+    Examples:
+        >>> data = {"x": [0, 0, 1, 1], "y": [1, 3, 5, 7]}
+        >>> fit = jx.mle(jx.Regression(jx.Poisson(), "y ~ x"), data)
+        >>> print(fit.params["rate"].round(3))
+        [0.693 1.099]
     """
 
     coef: dict[str, Any] = eqx.field(
