@@ -95,10 +95,12 @@ class LooComparison(Result):
 
     @property
     def elpd(self) -> np.ndarray:
+        """Each model's expected log predictive density. Higher is better."""
         return total(self.pointwise, self.counts[..., None, :])[0]
 
     @property
     def se(self) -> np.ndarray:
+        """The standard error of each `elpd`. To judge a difference, use `se_diff`."""
         return total(self.pointwise, self.counts[..., None, :])[1]
 
     @property

@@ -159,6 +159,7 @@ class Loo(Result):
 
     @property
     def se(self) -> Any:
+        """The standard error of `elpd`, from the spread between the rows or groups."""
         return total(self.pointwise, self.counts)[1]
 
     @property

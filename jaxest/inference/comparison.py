@@ -83,10 +83,12 @@ class Comparison(Result):
 
     @property
     def aic(self) -> np.ndarray:
+        """Akaike's information criterion of each model. Lower is better."""
         return self._criteria.aic
 
     @property
     def bic(self) -> np.ndarray:
+        """The Bayesian information criterion of each, with one sample size for them all."""
         return self._criteria.bic
 
     @property
@@ -167,4 +169,5 @@ def datasets(fit: Fit) -> Iterator[Problem]:
 
 def common_unit(fits: Sequence[Fit]) -> np.ndarray:
     """The weight of one observation. What one fit says of the weights holds for them all."""
-    return np.asarray(fits[0].weight_unit(any(fit.has_sampling_weights for fit in fits)))
+    strictest = max(fits, key=lambda fit: fit.weights_have_scale)
+    return np.asarray(strictest.weight_unit(any(fit.has_sampling_weights for fit in fits)))

@@ -81,7 +81,8 @@ def process(
         first: A function from the model to the distribution of the first state.
         follows: A function from the model and the previous state to that of the next.
         over: The column of steps; by default they are the rows in order. Equal values share a
-            state, gaps in whole numbers are unobserved steps, and other values must be even.
+            state, gaps in whole numbers are unobserved steps, and other values must be evenly
+            spaced.
         by: The column, or columns, whose groups each have a chain of their own.
         shape: The shape of one state.
 
