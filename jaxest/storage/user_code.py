@@ -74,6 +74,8 @@ def name_of(value: Any) -> str:
 
 
 def _own_name(value: Any) -> str:
+    if isinstance(value, functools.partial):  # it passes for a routine, but has no name
+        return "partial"
     return (value if inspect.isroutine(value) or inspect.isclass(value) else type(value)).__name__
 
 
