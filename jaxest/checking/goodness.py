@@ -18,7 +18,7 @@ from jaxest.core.keys import key_data
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Reason, is_estimate
 from jaxest.inference.bootstrap.parametric import expanded, extras_of, observation_rows, redrawn
-from jaxest.inference.guards import caution, has_estimate, require_estimate
+from jaxest.inference.guards import caution, has_estimate, require_estimate, require_unclustered
 from jaxest.inference.hypotheses import HypothesisTest
 from jaxest.inference.refits import members, refit, unstacked
 from jaxest.inference.rows import host_weights
@@ -49,10 +49,12 @@ def goodness_of_fit(
         The statistic and its p-value; in a batch, for each dataset.
 
     Raises:
-        DataError: If a single fit reached no maximum, or censored data lack their limits.
+        DataError: If a single fit reached no maximum, if the fit has clustered errors, or if
+            censored data lack their limits.
         ModelError: If the model has no `sample`.
     """
     require_estimate(fit, "goodness_of_fit")
+    require_unclustered(fit, "jx.goodness_of_fit", "A random effect would put it in the model.")
     check_count("replicates", replicates)
     singles = members(fit)
     statistic = np.full(len(singles), np.nan)

@@ -20,7 +20,7 @@ from jaxest.core.labels import Labels, member_name
 from jaxest.core.tables import Page, Result
 from jaxest.estimate.fit import Fit
 from jaxest.inference.effects.conditional import own_labels
-from jaxest.inference.guards import caution, has_estimate, require_estimate
+from jaxest.inference.guards import caution, has_estimate, require_estimate, require_unclustered
 from jaxest.inference.refits import members
 
 _FILLS = np.nan, np.nan, np.nan, False, False, 0.0, -1  # of the arrays of a `Loo`
@@ -41,7 +41,8 @@ def loo(result: Posterior | Fit) -> Loo:
         A row that the others cannot predict is NaN, with an `EstimationWarning`.
 
     Raises:
-        DataError: If a single fit reached no maximum, or there is no posterior.
+        DataError: If a single fit reached no maximum, if a fit has clustered errors, or if there
+            is no posterior.
         ModelError: If the model has no `log_prob` for independent rows, if its random effects
             tie all the rows together, or if the fit is by REML.
     """
@@ -52,6 +53,7 @@ def loo(result: Posterior | Fit) -> Loo:
         )
     if isinstance(result, Fit):
         require_estimate(result, "loo")
+        require_unclustered(result, "jx.loo", "It leaves out whole groups of a random effect.")
     elif not result.batched:
         result._source("jx.loo")
     problems = result.problems if isinstance(result, Fit) else result.marginals.problems

@@ -73,6 +73,7 @@ class Fit(Result):
     source: Source | GroupedSource | None = _static(None)
     sandwich: Sandwich | None = None
     optima: Optima | None = None
+    adjust: bool | str = _static(False)  # the correction that `jx.robust` made
 
     @property
     def layout(self) -> Layout:
@@ -257,7 +258,7 @@ class Fit(Result):
         return self.rescaled() if tracing() else self._rescaled or self
 
     def rescaled(self, sampling_weights: bool = False) -> Fit:
-        """The same maximum, with the weights divided by `weight_unit(sampling_weights)`.
+        """The same maximum, with the weights divided by the unit for `sampling_weights`.
 
         The fit's errors must be those of its likelihood.
         """
@@ -455,7 +456,8 @@ class Fit(Result):
         source = self.source and self.source.of(index, self.labels is not None)
         problems = self.problems.member(index)
         member = Fit(problems, solution, attempts, history, self.method, self.errors, source)
-        member = dataclasses.replace(member, sandwich=take(self.sandwich, index), optima=optima)
+        sandwich = take(self.sandwich, index)
+        member = dataclasses.replace(member, sandwich=sandwich, optima=optima, adjust=self.adjust)
         if "integration_error" in vars(self):
             vars(member)["integration_error"] = take(self.integration_error, index)
         if index in self._messages:

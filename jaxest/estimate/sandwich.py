@@ -47,6 +47,7 @@ class Sandwich(NamedTuple):
     noise: Any  # the size of the rows' scores, beside which a sum of them may have cancelled
     df: Any  # of the t limits where there is no `leverage`; None for normal limits
     leverage: Leverage | None = None
+    clusters: Any = None  # the number of each stored row's, or each term's
 
     def withholds(self, influence: Any) -> Any:
         """Which quantities have no error. A row of `influence` is a gradient times `factor`."""

@@ -33,7 +33,7 @@ def page(fit: Fit) -> Page:
     table = {name: np.asarray(x)[~fit.layout.redundant] for name, x in table.items()}
     notes = [
         f"Log-likelihood {fit.loglik:.8g}, AIC {fit.aic:.8g}, BIC {fit.bic:.8g}; "
-        f"{fit.nobs:,} observations, {fit.iterations} iterations.",
+        f"{fit.nobs:,.12g} observations, {fit.iterations} iterations.",
         errors,
         *fit.withheld_errors(),
     ]

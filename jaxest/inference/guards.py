@@ -21,6 +21,11 @@ def is_robust(fit: Fit) -> bool:
     return fit.errors != Fit.errors
 
 
+def is_clustered(fit: Fit) -> bool:
+    """Whether `jx.robust` was given clusters, which the model knows nothing of."""
+    return "clusters" in fit.errors
+
+
 def require_fit(fit: Any, verb: str, traceable: bool = False) -> None:
     """Refuse what is not a fit, and a trace if the verb steers its refits from Python."""
     if not isinstance(fit, Fit):
@@ -54,6 +59,15 @@ def require_rows(fit: Fit, feature: str, advice: str) -> None:
         )
 
 
+def require_unclustered(fit: Fit, feature: str, advice: str = "") -> None:
+    """Refuse a feature that takes the rows to be as independent as the model says."""
+    if is_clustered(fit):
+        raise DataError(
+            f"{feature} would ignore the dependence within clusters that this fit's errors allow "
+            f"for. {advice}{' ' * bool(advice)}To ignore it, use the fit from before jx.robust."
+        )
+
+
 def caution(text: str) -> None:
     """Warn the caller of a verb."""
     warnings.warn(text, EstimationWarning, stacklevel=3)
@@ -63,7 +77,7 @@ def caution_if_robust(fit: Fit, verb: str) -> None:
     if is_robust(fit):
         warnings.warn(
             f"jx.{verb} rests on the likelihood alone and ignores this fit's robust errors. "
-            "conf_int, jx.wald_test and jx.bootstrap allow for a wrong model.",
+            "conf_int, jx.wald_test and a bootstrap that resamples allow for a wrong model.",
             EstimationWarning,
             stacklevel=3,
         )

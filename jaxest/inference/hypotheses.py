@@ -25,7 +25,13 @@ from jaxest.estimate.solution import MAX_ITER, Mark, Reason, Solution
 from jaxest.inference.bootstrap.parametric import redrawn
 from jaxest.inference.comparison import common_unit, require_same_data
 from jaxest.inference.effects.comparable import COMMON_RULE, mixes_rules, on_common_rule
-from jaxest.inference.guards import caution, caution_if_robust, has_estimate, require_estimate
+from jaxest.inference.guards import (
+    caution,
+    caution_if_robust,
+    has_estimate,
+    require_estimate,
+    require_unclustered,
+)
 from jaxest.inference.nesting import nesting
 from jaxest.inference.profile.penalty import margin
 from jaxest.inference.quantity import in_observations, linearise, quantity_of
@@ -143,6 +149,7 @@ def lr_test(
         check_count("bootstrap", replicates)
         for fit in (small, large):
             fit.require_unchanged()
+            require_unclustered(fit, "A bootstrap test", "jx.wald_test allows for it.")
         test = _bootstrapped(test, small, large, replicates, key, design)
     else:
         test = _with_boundary(test, small, large)

@@ -74,7 +74,7 @@ def robust(
         0.25 0.088
     """
     require_estimate(fit, "robust", traceable=True)
-    if grouped := isinstance(problem := fit.problems.groups[0], Mixed):
+    if isinstance(problem := fit.problems.groups[0], Mixed):
         problem.require_groups("jx.robust", "Use jx.bootstrap(fit, parametric=True).")
         if sampling_weights:
             raise DataError("With random effects, weights repeat a row within its group.")
@@ -88,8 +88,7 @@ def robust(
         raise DataError("sampling_weights=True marks the fit's weights, but this fit has none.")
     if isinstance(adjust, str) and adjust.upper() not in _POWERS:
         raise ValueError(f"adjust must be True, 'CR2', 'CR3', 'HC2' or 'HC3', and is {adjust!r}.")
-    codes = None if clusters is None or grouped else _codes(fit, clusters)
-    codes = group_codes(fit, clusters) if grouped else codes
+    codes = unit_codes(fit, clusters)
     codes = codes if codes is None or fit.batched else codes[0]
     sandwich = _sandwich(fit, codes, np.bool_(sampling_weights), adjust)
 
@@ -100,7 +99,9 @@ def robust(
     errors += " with sampling weights" * bool(sampling_weights)
     # The basis stays that of the likelihood, which refits and a second call to robust need.
     solution = fit.dense._replace(factor=sandwich.factor @ sandwich.root)
-    fit = dataclasses.replace(fit, solution=solution, errors=errors, sandwich=sandwich)
+    fit = dataclasses.replace(
+        fit, solution=solution, errors=errors, sandwich=sandwich, adjust=adjust
+    )
     for text in () if tracing() else fit.withheld_errors():
         caution(text)
     return fit
@@ -134,7 +135,7 @@ def _sandwich(fit: Fit, codes: Any, marked: Any, adjust: bool | str) -> Sandwich
         elif adjust:
             sizes = sizes * (units / (units - 1))[..., None]
         root = axes * xp.sqrt(sizes)[..., None, :] @ xp.swapaxes(axes, -1, -2)
-    return Sandwich(factor, root, lone, xp.sqrt(noise), df, leverage)
+    return Sandwich(factor, root, lone, xp.sqrt(noise), df, leverage, codes)
 
 
 def _most_terms(fit: Fit) -> int:
@@ -177,8 +178,12 @@ def _by_clusters(room: int) -> Any:
     return by_clusters
 
 
-def _codes(fit: Fit, clusters: Any) -> np.ndarray:
-    """The cluster of each stored row, or term, of each dataset."""
+def unit_codes(fit: Fit, clusters: Any) -> np.ndarray | None:
+    """The cluster of each stored row, or term, of each dataset; None if they are independent."""
+    if isinstance(fit.problems.groups[0], Mixed):
+        return group_codes(fit, clusters)
+    if clusters is None:
+        return None
     members = [fit.problems.member(k).groups[0] for k in range(len(fit) if fit.batched else 1)]
     first = members[0]
     if not first.form.rowwise:

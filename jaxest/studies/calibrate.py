@@ -20,8 +20,9 @@ from jaxest.core.tables import Page
 from jaxest.estimate.em.algorithm import em
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.mle import mle
-from jaxest.inference.guards import is_robust, require_estimate
+from jaxest.inference.guards import is_clustered, is_robust, require_estimate
 from jaxest.inference.rows import host_weights, row_count
+from jaxest.inference.sandwich import robust
 from jaxest.studies.estimators import Estimator
 from jaxest.studies.result import Study, with_error
 from jaxest.studies.study import announce, conduct, make_plan
@@ -58,8 +59,8 @@ def calibrate(
         design: Columns to add to the fit's data, such as censoring limits. With `n`, or as a
             function, it replaces them.
         generator: Draws each dataset, in place of the model and the fit's covariates.
-        interval: As for `jx.study`. By default "wald", or the uncorrected "robust" if the fit has
-            robust errors.
+        interval: As for `jx.study`. By default the fit's own: "wald", or "robust" with the
+            same `adjust`.
         targets, level, checkpoint, executor, chunk_size, progress: As for `jx.study`.
 
     Returns:
@@ -158,13 +159,15 @@ def _procedure(fit: Fit) -> Estimator:
     return Estimator(em if fit.method.startswith("EM") else mle, start, **options)
 
 
-def _interval(fit: Fit) -> str:
-    if "clusters" in fit.errors or "sampling" in fit.errors:
+def _interval(fit: Fit) -> Any:
+    if is_clustered(fit) or fit.has_sampling_weights:
         raise DataError(
             f"This fit has errors from {fit.errors}, but the model draws independent rows of "
             "equal weight. Pass a generator=, and as interval= a function of the fit such as "
             "lambda fit: jx.robust(fit, clusters='id')."
         )
+    if fit.adjust:
+        return functools.partial(robust, adjust=fit.adjust)
     return "robust" if is_robust(fit) else "wald"
 
 

@@ -17,17 +17,18 @@ from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Mark, Reason, Status
 from jaxest.inference.bootstrap.parametric import redrawn
 from jaxest.inference.bootstrap.result import Bootstrap, Plan, Units
-from jaxest.inference.effects.groups import group_codes
-from jaxest.inference.guards import caution, require_estimate, require_rows
-from jaxest.inference.quantity import quantity_of
-from jaxest.inference.refits import Varied, members, refit_each, unstacked, varied
-from jaxest.inference.rows import (
-    are_frequencies,
-    cluster_codes,
-    host_weights,
-    row_count,
-    with_weights,
+from jaxest.inference.guards import (
+    caution,
+    caution_if_robust,
+    is_clustered,
+    require_estimate,
+    require_rows,
+    require_unclustered,
 )
+from jaxest.inference.quantity import quantity_of
+from jaxest.inference.refits import Varied, members, refit_each, stacked, unstacked, varied
+from jaxest.inference.rows import are_frequencies, host_weights, with_weights
+from jaxest.inference.sandwich import unit_codes
 
 _MOST_ROWS = 1 << 24  # of all the resamples that are held at one time
 _TOLERANCE = 1e-3  # in standard errors; far below the Monte Carlo error
@@ -49,12 +50,12 @@ def bootstrap(
 
     Args:
         fit: A converged fit, single or batched. The clusters and sampling weights of `jx.robust`
-            do not carry over.
+            carry over.
         key: A JAX key or an integer seed.
         replicates: The number of refits to each dataset.
         fn: A name or a function of the model to describe. By default, every parameter.
         clusters: A label for each row, or the name of a column of them, to resample whole clusters.
-            With random effects, the default is their independent groups.
+            By default those of the fit's errors, or the independent groups of its random effects.
         parametric: Whether to draw new data from the fitted model, keeping the covariates.
         design: For parametric draws, columns to add to the data, such as censoring limits.
         sampling_weights: Whether rows carry their weights with them. By default whole-number
@@ -65,7 +66,8 @@ def bootstrap(
         The refits, with their errors and intervals. Failed refits give an `EstimationWarning`.
 
     Raises:
-        DataError: If a single fit did not converge, or `fn` names no parameter.
+        DataError: If a single fit did not converge, if `fn` names no parameter, or if a fit with
+            clustered errors is to be drawn from.
         ValueError: If `clusters` comes with `parametric`, or `design` without it.
 
     Examples:
@@ -82,6 +84,9 @@ def bootstrap(
         raise ValueError("A parametric bootstrap draws from the model, so it takes no clusters.")
     if design is not None and not parametric:
         raise ValueError("design is for drawing from the model, so it needs parametric=True.")
+    if parametric:
+        require_unclustered(fit, "A parametric bootstrap", "Leave parametric out to resample them.")
+        caution_if_robust(fit, "bootstrap with parametric=True")
     if grouped := isinstance(problem := fit.problems.groups[0], Mixed):
         if not parametric:
             problem.require_groups(
@@ -90,7 +95,10 @@ def bootstrap(
     elif not parametric:
         require_rows(fit, "Resampling", "Pass parametric=True, which needs sample_data.")
     quantity, singles = quantity_of(fit, fn), members(fit)
-    units = _groups(fit, clusters) if grouped else _units(fit, singles, clusters, sampling_weights)
+    clustered = clusters is not None or is_clustered(fit)
+    codes = _own_codes(fit) if clustered and clusters is None else unit_codes(fit, clusters)
+    sampling_weights = sampling_weights or fit.has_sampling_weights
+    units = _groups(singles, codes) if grouped else _units(singles, codes, sampling_weights)
     values = np.full((len(singles), replicates, fit.layout.size), np.nan)
     status = np.full(values.shape[:2], Status.NOT_FINITE)
 
@@ -99,7 +107,7 @@ def bootstrap(
         if parametric:
             seed = int(random.integers(2**63))
             return [redrawn(single, single, seed, replicates, design, sampling_weights)]
-        if clusters is None and not grouped and (units[number].counts == 1).all():
+        if codes is None and (units[number].counts == 1).all():
             # The datasets of a batch keep one length, so that they share compiled code.
             rows = single.problems.groups[0].rows if fit.batched else None
             return _picked(single, rows, random, replicates)
@@ -111,7 +119,7 @@ def bootstrap(
         refits = Fit(singles[number].problems, solution)
         own = number, slice(done[number], done[number] + len(batch.origins))
         values[own], status[own], done[number] = _limits_of(refits), refits.status, own[1].stop
-    scheme = "clusters" if clusters is not None else "groups" if grouped else "rows"
+    scheme = "clusters" if clustered else "groups" if grouped else "rows"
     plan = Plan("draws from the fitted model" if parametric else f"resampled {scheme}", units)
     values, status = unstacked(fit, (values, status))
     result = Bootstrap.of(fit, plan, values, status, quantity)
@@ -129,25 +137,31 @@ def _limits_of(refits: Fit) -> np.ndarray:
     return np.where((refits.converged | ran_off)[:, None], ends, np.nan)
 
 
-def _groups(fit: Fit, clusters: Any) -> list[Units]:
+def _own_codes(fit: Fit) -> np.ndarray:
+    """The clusters of the fit's errors."""
+    if fit.sandwich is None or fit.sandwich.clusters is None:
+        raise DataError(
+            "This fit has clustered errors, but an earlier release stored it without its clusters. "
+            "Pass them again as clusters=."
+        )
+    return stacked(fit, fit.sandwich.clusters)
+
+
+def _groups(singles: list[Fit], codes: Any) -> list[Units]:
     """Random effects leave whole groups to resample, each of which is one term."""
     units = []
-    for k, codes in enumerate(group_codes(fit, clusters)):
-        counts = fit.problems.member(k).groups[0].grouping.counts[1:]  # type: ignore[attr-defined]
-        units.append(Units(codes[: len(counts)], counts, np.ones(codes.max() + 1)))
+    for single, own in zip(singles, codes, strict=True):
+        counts = single.problems.groups[0].grouping.counts[1:]  # type: ignore[attr-defined]
+        units.append(Units(own[: len(counts)], counts, np.ones(own.max() + 1)))
     return units
 
 
-def _units(fit: Fit, singles: list[Fit], clusters: Any, sampling_weights: bool) -> list[Units]:
+def _units(singles: list[Fit], codes: Any, sampling_weights: bool) -> list[Units]:
     problems = [single.problems.groups[0] for single in singles]
     if sampling_weights and problems[0].weights is None:
         raise DataError("sampling_weights=True marks the fit's weights, but this fit has none.")
     weights = [host_weights(problem) for problem in problems]
-    if clusters is not None:
-        codes = cluster_codes(
-            fit, clusters, list(map(row_count, problems)), lambda k: weights[k] > 0
-        )
-        codes = np.pad(codes, [(0, 0), (0, max(map(len, weights)) - codes.shape[1])])
+    if codes is not None:
         return [
             Units(c[: len(w)], w, np.ones(c.max() + 1)) for c, w in zip(codes, weights, strict=True)
         ]

@@ -17,7 +17,7 @@ from jaxest.core.tables import FitResult, Page, tidy
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.optimiser import factorise
 from jaxest.estimate.solution import Reason, Solution, Status
-from jaxest.inference.guards import require_fit, require_rows
+from jaxest.inference.guards import caution_if_robust, require_fit, require_rows
 from jaxest.inference.quantity import in_observations
 from jaxest.inference.refits import members, refit, stacked, unstacked, varied
 from jaxest.inference.rows import host_weights, row_count, row_scores
@@ -65,6 +65,7 @@ def stability(fit: Fit, *, size: float = 0.25) -> Stability:
         )
     if not fit.layout.free_size:
         raise DataError("Every parameter is fixed, so there is no estimate to move.")
+    caution_if_robust(fit, "stability")
     fit = in_observations(fit)
     solution, problem = stacked(fit, fit.solution), fit.problems.member(0).groups[0]
     smooth = _is_smooth(problem, solution.free[0])
