@@ -36,6 +36,7 @@ def derive(fit: Fit, fn: Targets, *, constraint: Constraint | None = None) -> De
 
     Raises:
         DataError: If a single fit reached no maximum, or a name is unknown.
+        ModelError: If the function reads a random effect, or JAX cannot differentiate it.
         ValueError: If the value lies outside `constraint`.
 
     Examples:

@@ -1,5 +1,6 @@
 """What a verb is asked about: some parameters, or a function of the model."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -14,7 +15,9 @@ from jax import Array
 from jaxest._jaxpr.jaxprs import takes_steps
 from jaxest._runtime.traced import Traced
 from jaxest._runtime.tracing import namespace, tracing
-from jaxest.core.errors import DataError, ModelError
+from jaxest.core.effects.coordinates import blocks_of, centred
+from jaxest.core.effects.fields import effects_of
+from jaxest.core.errors import DataError, ModelError, listing
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Mark, Solution
@@ -138,9 +141,38 @@ def arguments(fit: Fit) -> tuple[Any, Any]:
     return params, constants
 
 
+def of_parameters(fn: Callable[[Any], Any], model: Any) -> Any:
+    """`fn(model)`, unless the function needs a random effect, whose field is None."""
+    failure = None
+    try:
+        value = fn(model)
+        if all(x is not None for x in jax.tree.leaves(value, lambda x: x is None)):
+            return value
+    except Exception as error:
+        failure = error
+    if _needs_effects(fn, model):
+        raise ModelError(
+            f"The function reads a random effect ({listing(list(effects_of(model)))}), which has "
+            "a value for each group and is not a parameter. jx.effects(fit) gives those values, "
+            "and jx.predict(fit, data, lambda model, row: ...) gives a function of them."
+        ) from failure
+    if failure:
+        raise failure
+    return value
+
+
+def _needs_effects(fn: Callable[[Any], Any], model: Any) -> bool:
+    """Whether a function that failed works once the effects have values."""
+    with contextlib.suppress(Exception):  # it then has another fault, which is the one to show
+        if blocks := blocks_of(model):
+            found = jax.tree.leaves(fn(centred(model, blocks)), lambda x: x is None)
+            return all(x is not None for x in found)
+    return False
+
+
 def _called(fn: Callable[[Any], Any], model: Any) -> Any:
     try:
-        return fn(model)
+        return of_parameters(fn, model)
     except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
         raise ModelError(
             "The function is differentiated, so it must use jax.numpy on the model's fields, "
@@ -187,7 +219,9 @@ def by_likelihood(fit: Fit) -> Fit:
         solution = solution._replace(factor=fit.sandwich.factor)
     elif is_robust(fit):  # it was stored by release 0.1
         solution = solution._replace(factor=fit.map(information_factor, None, solution))
-    return dataclasses.replace(fit, solution=solution, errors=Fit.errors, sandwich=None)
+    return dataclasses.replace(
+        fit, solution=solution, errors=Fit.errors, sandwich=None, adjust=False
+    )
 
 
 def in_observations(fit: Fit) -> Fit:

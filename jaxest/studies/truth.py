@@ -13,6 +13,7 @@ from jaxest.core.hooks import started
 from jaxest.core.layout import Layout, fields_of, params_of, with_params
 from jaxest.core.model import Model
 from jaxest.estimate.fit import Fit
+from jaxest.inference.quantity import of_parameters
 
 Targets = Mapping[str, Callable[[Any], Any]]
 # The rule of checkpoints from release 0.1: the model's own start, else the truth, and no search.
@@ -87,7 +88,7 @@ class Truth:
             for name, fn in targets.items():
                 if name in self.params:
                     raise DataError(f"The target {name} has the name of a parameter.")
-                value = fn(given)
+                value = of_parameters(fn, given)
                 if isinstance(value, Mapping):
                     raise ModelError(f"The target {name} must return a number or an array.")
                 self.values[name] = np.asarray(value, float)

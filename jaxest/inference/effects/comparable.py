@@ -3,17 +3,24 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxest._runtime.kernels import call_current
 from jaxest.core.effects.problem import Mixed
 from jaxest.core.errors import DataError
+from jaxest.core.layout import Params
 from jaxest.core.problem import Problem
 from jaxest.estimate.fit import Fit
+from jaxest.estimate.solution import default_tolerance
+from jaxest.inference.rows import host_weights
+from jaxest.optimize.derivatives import expand
+
+_ROWS_AT_ONCE = 256
 
 COMMON_RULE = (
     "Some of these models need Laplace's approximation, so it is used for them all: its errors "
@@ -45,26 +52,86 @@ def on_common_rule(fits: Sequence[Fit]) -> list[Fit]:
 def require_same_restriction(one: Fit, other: Fit) -> None:
     """Refuse unless REML integrates the same coefficients out of both fits, or of neither."""
     first, second = map(_restriction, (one, other))
-    if bool(first) != bool(second):
+    if not (first or second):
+        return
+    if not (first and second):
         raise DataError(
             "A restricted likelihood cannot be compared with a full one. Fit both with reml=False."
         )
-    if first.keys() != second.keys() or not all(np.allclose(first[k], second[k]) for k in first):
+    declared = all(hasattr(x.rows.model(x.params), "linear_predictors") for x in (first, second))
+    if not (_same_covariates if declared else _same_steps)(first, second):
         raise DataError(
             "These REML fits differ in their coefficients, so their likelihoods are of different "
             "contrasts of the data. To compare coefficients, fit both with reml=False."
         )
 
 
-def _restriction(fit: Fit) -> dict[str, np.ndarray]:
-    """Each integrated coefficient's covariate, and any value that it is held at."""
+class _Restriction(NamedTuple):
+    rows: Problem  # of the first dataset, set at its estimate
+    name: str  # of the coefficients
+    held: dict[str, float]  # the value at which each is held; infinite if it is integrated out
+
+    @property
+    def params(self) -> Params:
+        return self.rows.layout.unravel(self.rows.values)
+
+
+def _restriction(fit: Fit) -> _Restriction | None:
     problem, layout = fit.problems.member(0).groups[0], fit.layout
     if not (isinstance(problem, Mixed) and (name := problem.integration.coefficients)):
-        return {}
+        return None
     rows = problem.pooled().replace(values=np.atleast_2d(fit.solution.values)[0])
-    covariates = call_current(_covariates(name), rows)
     held, places = np.where(layout.held, problem.values, np.inf), np.ravel(layout.locate(name))
-    return {layout.names[k]: np.append(covariates[:, j], held[k]) for j, k in enumerate(places)}
+    return _Restriction(rows, name, {layout.names[k]: held[k] for k in places})
+
+
+def _same_covariates(one: _Restriction, other: _Restriction) -> bool:
+    """Whether coefficients of the same name have the same covariate."""
+
+    def by_name(x: _Restriction) -> dict[str, np.ndarray]:
+        columns = np.asarray(call_current(_covariates(x.name), x.rows)).T
+        return {k: np.append(z, x.held[k]) for k, z in zip(x.held, columns, strict=True)}
+
+    first, second = by_name(one), by_name(other)
+    return first.keys() == second.keys() and all(np.allclose(first[k], second[k]) for k in first)
+
+
+def _same_steps(one: _Restriction, other: _Restriction) -> bool:
+    """The same for models that show their covariates only through their densities.
+
+    A normal row's Newton step in the coefficients is its residual times x / |x|^2, whatever its
+    variance. Other families keep their shape in the step, so shared parameters get one value.
+    """
+    if list(one.held.values()) != list(other.held.values()):
+        return False
+    own, slots = other.params, (one.rows.layout.slots, other.rows.layout.slots)
+    kind = lambda slot: slot and (slot.shape, slot.constraint)
+    own |= {n: x for n, x in one.params.items() if kind(slots[0][n]) == kind(slots[1].get(n))}
+    own[other.name] = one.params[one.name].reshape(own[other.name].shape)
+    moved = other._replace(rows=other.rows.replace(values=other.rows.layout.ravel(own)))
+    first, second = (
+        np.asarray(call_current(_steps(x.name), x.rows))[host_weights(x.rows) > 0]
+        for x in (one, moved)
+    )
+    return first.shape == second.shape and np.allclose(
+        first, second, default_tolerance() ** 0.5, 0, equal_nan=True
+    )
+
+
+@functools.cache
+def _steps(name: str) -> Any:
+    def steps(problem: Problem) -> Array:
+        params = problem.layout.unravel(problem.values)
+        point = params[name].ravel()
+
+        def step(row: tuple[Array, ...]) -> Array:
+            at = lambda x: problem.density(params | {name: x.reshape(params[name].shape)}, row)
+            local = expand(at, point, jnp.eye(len(point)), problem.form.mode)
+            return local.gradient / jnp.trace(local.curvature)
+
+        return lax.map(step, problem.columns, batch_size=_ROWS_AT_ONCE)
+
+    return steps
 
 
 @functools.cache
