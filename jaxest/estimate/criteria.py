@@ -22,11 +22,6 @@ def flat_directions(factor: Any, flat: Any) -> Any:
     return (xp.linalg.eigvalsh(xp.swapaxes(unit, -1, -2) @ unit) > _RIDGE_EIGENVALUE).sum(-1)
 
 
-def has_fractions(weights: Any) -> Any:
-    """Whether the weights on the last axis cannot be counts, and so are sampling weights."""
-    return (weights % 1 != 0).any(-1)
-
-
 def weight_unit(problem: Problem, sampling_weights: bool) -> Any:
     """The weight that is worth one observation, for each dataset of a stacked problem.
 
@@ -42,7 +37,7 @@ def weight_unit(problem: Problem, sampling_weights: bool) -> Any:
         )
     with np.errstate(all="ignore"):
         unit = (weights**2).sum(-1) / weights.sum(-1)
-    return xp.where(has_fractions(weights) | sampling_weights, unit, 1)
+    return xp.where((weights % 1 != 0).any(-1) | sampling_weights, unit, 1)
 
 
 class Criteria(NamedTuple):

@@ -44,8 +44,6 @@ from jaxest.estimate.summary import page
 from jaxest.estimate.verdict.messages import describe
 from jaxest.optimize import thresholds as th
 
-_SAME_UNIT = 1e-5  # weights that were rescaled once have a unit of one, to within rounding
-
 
 def _objective_at(problem: Problem, values: Any) -> Any:
     return problem.objective(problem.layout.unravel(values))
@@ -174,7 +172,7 @@ class Fit(Result):
     def flat_se(self) -> Any:
         xp, held = namespace(), self.layout.fixed
         with np.errstate(all="ignore"):
-            se = xp.sqrt(xp.where(held, 1, (self.effective.dense.factor**2).sum(-1)))
+            se = xp.sqrt(xp.where(held, 1, (self.dense.factor**2).sum(-1)))
         return xp.where(held, 0, xp.where(self._has_error, se, np.nan))
 
     @property
@@ -197,7 +195,7 @@ class Fit(Result):
         """The covariance of the estimates: (p, p) for the p free elements in `names`."""
         xp, free = namespace(), self.layout.independent
         valid = self._has_error[..., free, None]
-        factor = xp.where(valid, self.effective.dense.factor[..., free, :], np.nan)
+        factor = xp.where(valid, self.dense.factor[..., free, :], np.nan)
         return factor @ xp.swapaxes(factor, -1, -2)
 
     @property
@@ -231,58 +229,11 @@ class Fit(Result):
     def weight_unit(self, sampling_weights: bool = False) -> Any:
         """The weight that counts as one observation: 1, unless they are `sampling_weights`.
 
-        Those that `jx.robust` has marked are. So are fractional ones, unless `weights_have_scale`.
+        Fractional weights always are, and so are those that `jx.robust` has marked.
         """
         marked = sampling_weights or self.has_sampling_weights
-        if self.weights_have_scale and not marked:
-            return np.ones(self.solution.reason.shape)
         size = len(self) if self.batched else None
         return self.problems.collect(lambda problem: weight_unit(problem, marked), 0, size)
-
-    @property
-    def weights_have_scale(self) -> bool:
-        """Whether the weights count against a prior or random effects, so their scale matters."""
-        problem = self.problems.groups[0]
-        return bool(problem.penalties) or isinstance(problem, Mixed)
-
-    @functools.cached_property
-    def _rescaled(self) -> Fit | None:
-        """None in place of the fit itself, which would keep its data alive in a cycle."""
-        return None if (fit := self.rescaled()) is self else fit
-
-    @property
-    def effective(self) -> Fit:
-        """The fit whose likelihood gives the errors: sampling weights count observations in it."""
-        if self.errors != Fit.errors or self.problems.groups[0].weights is None:
-            return self
-        return self.rescaled() if tracing() else self._rescaled or self
-
-    def rescaled(self, sampling_weights: bool = False) -> Fit:
-        """The same maximum, with the weights divided by the unit for `sampling_weights`.
-
-        The fit's errors must be those of its likelihood.
-        """
-        unit = namespace().asarray(self.weight_unit(sampling_weights))
-        if self.weights_have_scale or not (is_tracer(unit) or (abs(unit - 1) > _SAME_UNIT).any()):
-            return self
-
-        def divided(problem: Problem) -> Problem:
-            own = weight_unit(problem, sampling_weights)
-            return problem.replace(weights=problem.weights / own[..., None])
-
-        def lowered(ends: Any, by: Any) -> Any:
-            return ends and ends._replace(objective=ends.objective / by, loglik=ends.loglik / by)
-
-        with np.errstate(all="ignore"):
-            found, root = lowered(self.dense, unit), unit[..., None, None] ** 0.5
-            found = found._replace(
-                basis=found.basis * root, factor=found.factor * root, nobs=found.nobs / unit
-            )
-            attempts, optima = (lowered(x, unit[..., None]) for x in (self.attempts, self.optima))
-            problems = self.problems.transform(divided)
-        return dataclasses.replace(
-            self, problems=problems, solution=found, attempts=attempts, optima=optima
-        )
 
     @property
     def _criteria(self) -> Criteria:

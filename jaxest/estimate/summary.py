@@ -37,10 +37,6 @@ def page(fit: Fit) -> Page:
         errors,
         *fit.withheld_errors(),
     ]
-    if (unit := fit.weight_unit()) != 1:
-        notes.append(
-            f"The weights are taken as sampling weights, worth {fit.nobs / unit:,.6g} observations."
-        )
     if tied := [fit.layout.names[k] for k in np.flatnonzero(fit.layout.tied)]:
         notes.append(f"Tied to the others, with errors by the delta method: {listing(tied)}.")
     if fit.problems.groups[0].form.accepts_missing:

@@ -169,5 +169,4 @@ def datasets(fit: Fit) -> Iterator[Problem]:
 
 def common_unit(fits: Sequence[Fit]) -> np.ndarray:
     """The weight of one observation. What one fit says of the weights holds for them all."""
-    strictest = max(fits, key=lambda fit: fit.weights_have_scale)
-    return np.asarray(strictest.weight_unit(any(fit.has_sampling_weights for fit in fits)))
+    return np.asarray(fits[0].weight_unit(any(fit.has_sampling_weights for fit in fits)))

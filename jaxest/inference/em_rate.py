@@ -42,7 +42,6 @@ def em_rate(fit: Fit) -> EMRate:
     require_steps(fit.model)
     if is_robust(fit):
         raise DataError("jx.em_rate needs the fit as it was before jx.robust.")
-    fit = fit.effective
     regular = np.asarray(fit.solution.reason == Reason.PEAK)
     if not (fit.batched or regular):
         raise DataError(

@@ -34,7 +34,7 @@ from jaxest.inference.guards import (
 )
 from jaxest.inference.nesting import nesting
 from jaxest.inference.profile.penalty import margin
-from jaxest.inference.quantity import in_observations, linearise, quantity_of
+from jaxest.inference.quantity import linearise, quantity_of
 from jaxest.inference.refits import Varied, first_model, members, unstacked, warm
 from jaxest.optimize.derivatives import Local
 
@@ -321,7 +321,7 @@ def score_test(fit: Fit, names: str | Sequence[str] | None = None) -> Hypothesis
     """
     require_estimate(fit, "score_test")
     caution_if_robust(fit, "score_test")
-    fit, layout = in_observations(fit), fit.layout
+    layout = fit.layout
     freed = (
         layout.fixed
         if names is None

@@ -12,7 +12,7 @@ from jaxest._runtime.tracing import namespace
 from jaxest.core.problem import Problem
 from jaxest.estimate.sandwich import Leverage
 from jaxest.estimate.solution import Solution, default_tolerance
-from jaxest.inference.rows import are_sampled, row_scores, term_weights
+from jaxest.inference.rows import row_scores, term_weights
 from jaxest.optimize.derivatives import expand
 
 _ROWS_AT_ONCE = 256
@@ -60,9 +60,9 @@ def lone_directions(moments: Any) -> Any:
 def unit_parts(room: int) -> Any:
     """A kernel for the score and information of each cluster, or else row, padded to `room`."""
 
-    def parts(problem: Problem, each: tuple[Solution, Array | None], marked: Array) -> Any:
+    def parts(problem: Problem, each: tuple[Solution, Array | None], squared: Array) -> Any:
         (solution, codes), weights = each, term_weights(problem)
-        counts, squared = jnp.ones(room), are_sampled(problem, marked)
+        counts = jnp.ones(room)
         if codes is None:  # a row of frequency w is w units
             codes = jnp.arange(len(weights))
             counts = counts.at[codes].set(jnp.where(squared, 1, weights))

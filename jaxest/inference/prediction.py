@@ -208,8 +208,9 @@ class Prediction(FitResult):
             se = self._derived.flat_se[..., None]
             with np.errstate(all="ignore"):
                 steps = np.where(se > 0, reach * linear.root / se, 0)
-            fit, shared = self.fit.effective, (self._function, (self._rows, self._known))
-            ends = fit.map(_ends, shared, (fit.dense, steps))
+            ends = self.fit.map(
+                _ends, (self._function, (self._rows, self._known)), (self.fit.dense, steps)
+            )
             # Where the prediction turns within the step, its ends do not bracket it.
             wald, value = self._derived.flat_conf_int(level), linear.value
             ordered = (ends[..., 0] <= value) & (value <= ends[..., 1]) & (se[..., 0] > 0)
@@ -245,12 +246,11 @@ class Prediction(FitResult):
         ranks = np.ceil(np.array([1 - level, 1 + level]) / 2 * draws).astype(int) - 1
         at_edge = (self.fit.solution.marks == Mark.EDGE).any() or None  # None compiles less
         shared = (self._rows, self._known), key_data(key), np.arange(draws), ranks, at_edge
-        fit = self.fit.effective
-        one = fit[0] if fit.batched else fit
-        each, first = ((x.dense, x.weight_unit()) for x in (fit, one))
+        one = self.fit[0] if self.fit.batched else self.fit
+        each, first = ((fit.dense, fit.weight_unit()) for fit in (self.fit, one))
         sampler = fingerprint_of(_quantiles, one.problems.groups[0], first, (*shared, None))
         passes = passes_to_draw(one.problems.groups[0])
-        found = fit.map(_quantiles, (*shared, sampler), each, passes)
+        found = self.fit.map(_quantiles, (*shared, sampler), each, passes)
         usable = np.asarray(self.fit.converged) & (self.fit.solution.marks != Mark.FLAT).all(-1)
         # Without an error for the mean, a row has no interval either.
         singular = np.broadcast_to(self._derived.linear.singular, self._derived.linear.value.shape)

@@ -224,11 +224,6 @@ def by_likelihood(fit: Fit) -> Fit:
     )
 
 
-def in_observations(fit: Fit) -> Fit:
-    """`by_likelihood`, with sampling weights rescaled so that its deviances are chi-square."""
-    return by_likelihood(fit).rescaled(fit.has_sampling_weights)
-
-
 class Linear(NamedTuple):
     """A quantity at the estimate. `slopes @ slopes.T` is its covariance, where it has one."""
 
@@ -252,19 +247,15 @@ class Linear(NamedTuple):
 
 def linearise(fit: Fit, quantity: Quantity) -> Linear:
     """The delta method."""
-    if (sandwich := fit.sandwich) is None:
-        return _along_factor(fit.effective, quantity)
-    linear = _along_factor(by_likelihood(fit), quantity)
-    return linear._replace(
-        slopes=linear.slopes @ sandwich.root,
-        singular=sandwich.withholds(linear.slopes) & ~linear.flat & ~linear.limited,
-        df=sandwich.degrees_of_freedom(linear.slopes),
-    )
-
-
-def _along_factor(fit: Fit, quantity: Quantity) -> Linear:
-    """The delta method with the solution's own root of the covariance, whatever the weights."""
-    xp, solution, (_, positions, function, stepwise) = namespace(), fit.dense, quantity
+    xp, (_, positions, function, stepwise) = namespace(), quantity
+    solution, sandwich = fit.dense, fit.sandwich
+    if sandwich is not None:
+        linear = linearise(by_likelihood(fit), quantity)
+        return linear._replace(
+            slopes=linear.slopes @ sandwich.root,
+            singular=sandwich.withholds(linear.slopes) & ~linear.flat & ~linear.limited,
+            df=sandwich.degrees_of_freedom(linear.slopes),
+        )
     on_ridge = solution.marks == Mark.FLAT
     on_limit = (solution.marks != Mark.REGULAR) & ~on_ridge
     known = lambda value: xp.where(has_estimate(fit)[..., None], value, np.nan)

@@ -15,7 +15,6 @@ from jaxest.core.data.selection import numbered
 from jaxest.core.effects.problem import Mixed
 from jaxest.core.errors import DataError, listing, rows_named
 from jaxest.core.problem import Problem
-from jaxest.estimate.criteria import has_fractions
 from jaxest.estimate.fit import Fit
 from jaxest.estimate.solution import Solution
 from jaxest.optimize.derivatives import slopes_along
@@ -79,12 +78,7 @@ def host_weights(problem: Problem) -> np.ndarray:
 
 def are_frequencies(weights: np.ndarray, sampling_weights: bool) -> bool:
     """Whether a row stands for that many observations. Fractions cannot be counts."""
-    return not sampling_weights and not has_fractions(weights)
-
-
-def are_sampled(problem: Problem, sampling_weights: Array) -> Array:
-    """The opposite of `are_frequencies`, inside a kernel."""
-    return sampling_weights | has_fractions(term_weights(problem))
+    return not sampling_weights and bool((weights % 1 == 0).all())
 
 
 def cluster_codes(fit: Fit, clusters: Any, lengths: list[int], live: Any = None) -> np.ndarray:

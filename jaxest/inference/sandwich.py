@@ -23,7 +23,6 @@ from jaxest.inference.guards import caution, require_estimate
 from jaxest.inference.leverage import corrected, label_moments, lone_directions, unit_parts
 from jaxest.inference.quantity import information_factor
 from jaxest.inference.rows import (
-    are_sampled,
     cluster_codes,
     has_scores,
     host_weights,
@@ -53,8 +52,8 @@ def robust(
         clusters: A label for each row, or the name of a column of them. Rows with the same label
             may be dependent. With m clusters, limits are from t with m - 1 degrees of freedom.
             With random effects, the default is their independent groups.
-        sampling_weights: Whether whole-number weights are inverse sampling probabilities, which
-            enter the scores' variance squared, and not frequencies. Fractional weights always are.
+        sampling_weights: Whether the fit's weights are inverse sampling probabilities, which
+            enter the scores' variance squared. By default they are frequencies.
         adjust: A correction for few clusters or rows. "CR2" is Bell and McCaffrey's and "CR3" the
             one-step jackknife, both with Satterthwaite's t limits; "HC2" and "HC3" are the same.
             True multiplies the covariance by m / (m - 1).
@@ -107,10 +106,10 @@ def robust(
     return fit
 
 
-def _sandwich(fit: Fit, codes: Any, marked: Any, adjust: bool | str) -> Sandwich:
+def _sandwich(fit: Fit, codes: Any, squared: Any, adjust: bool | str) -> Sandwich:
     xp, each, room, df, leverage = namespace(), (fit.dense, codes), None, None, None
     if codes is None:
-        factor, spread, units = fit.map(_by_rows, marked, fit.dense)
+        factor, spread, units = fit.map(_by_rows, squared, fit.dense)
         noise = xp.diagonal(spread, 0, -1, -2).max(-1, initial=0)
     else:
         units, room = codes.max(-1) + 1, bucket(int(codes.max()) + 1)
@@ -129,7 +128,7 @@ def _sandwich(fit: Fit, codes: Any, marked: Any, adjust: bool | str) -> Sandwich
                     f"adjust={adjust!r} needs a matrix for each of {np.max(units):,.0f} clusters "
                     "or rows, which is too much memory. With so many, use adjust=True."
                 )
-            parts = fit.map(unit_parts(room), marked, each)
+            parts = fit.map(unit_parts(room), squared, each)
             spread, leverage = corrected(parts, _POWERS[adjust.upper()])
             sizes, axes = _decomposed(spread, units)
         elif adjust:
@@ -152,9 +151,7 @@ def _decomposed(spread: Any, units: Any) -> tuple[Any, Any]:
     return xp.where(usable[..., None], xp.maximum(sizes, 0), np.nan), axes
 
 
-def _by_rows(problem: Problem, solution: Solution, marked: Array) -> tuple[Array, Array, Array]:
-    squared = are_sampled(problem, marked)
-
+def _by_rows(problem: Problem, solution: Solution, squared: Array) -> tuple[Array, Array, Array]:
     def sums(columns: tuple[Array, ...], weights: Array | None) -> tuple[Array, Array]:
         found = scores(problem, solution.free, solution.basis, columns)
         if weights is None:

@@ -88,7 +88,7 @@ class Profile(FitResult):
 
     @property
     def fit(self) -> Fit:
-        """The fit that was profiled. Any sampling weights sum to their effective sample size."""
+        """The fit that was profiled."""
         return self._survey.fit
 
     @property

@@ -14,7 +14,7 @@ from jaxest.inference.guards import has_estimate
 from jaxest.inference.profile.limits import End, Scales, Search
 from jaxest.inference.profile.penalty import Axes, Tracks, clear_of_limits, margin
 from jaxest.inference.profile.values import heights_at
-from jaxest.inference.quantity import Quantity, in_observations, linearise
+from jaxest.inference.quantity import Quantity, by_likelihood, linearise
 from jaxest.inference.refits import stacked, unstacked
 
 _CHEAP = 1 << 16  # numbers in a pass over every track; below this, other starts are always tried
@@ -24,12 +24,8 @@ _RANDOM_STARTS = 4
 class ProfileSearch:
     """Profiles of each element of a quantity. Its arrays have axes (datasets, elements)."""
 
-    given: Fit | None = None  # the caller's fit, if its weights had to be rescaled
-
     def __init__(self, fit: Fit, quantity: Quantity, restarts: int | None, key: Any) -> None:
-        given, fit = fit, in_observations(fit)
-        self.given = None if fit.problems is given.problems else given
-        self.fit, self.quantity = clear_of_limits(fit), quantity
+        self.fit, self.quantity = clear_of_limits(by_likelihood(fit)), quantity
         linear = linearise(self.fit, quantity)
         if np.any(stepping := np.atleast_2d(linear.stepping & ~np.isnan(linear.value)).any(0)):
             name = quantity.shape.names[stepping.argmax()]
@@ -148,8 +144,7 @@ class ProfileSearch:
 
     def better(self) -> Fit:
         """The fit, climbed again from the highest point met."""
-        fit = self.given or self.fit
-        return fit.climbed_from(*unstacked(fit, (self.best_free, self.improved)))
+        return self.fit.climbed_from(*unstacked(self.fit, (self.best_free, self.improved)))
 
 
 def _immobile(layout: Layout) -> np.ndarray:

@@ -18,7 +18,7 @@ from jaxest.estimate.fit import Fit
 from jaxest.estimate.optimiser import factorise
 from jaxest.estimate.solution import Reason, Solution, Status
 from jaxest.inference.guards import caution_if_robust, require_fit, require_rows
-from jaxest.inference.quantity import in_observations
+from jaxest.inference.quantity import by_likelihood
 from jaxest.inference.refits import members, refit, stacked, unstacked, varied
 from jaxest.inference.rows import host_weights, row_count, row_scores
 from jaxest.inference.stability.influence import Nudge, nudged, pulls, reweighted
@@ -66,7 +66,7 @@ def stability(fit: Fit, *, size: float = 0.25) -> Stability:
     if not fit.layout.free_size:
         raise DataError("Every parameter is fixed, so there is no estimate to move.")
     caution_if_robust(fit, "stability")
-    fit = in_observations(fit)
+    fit = by_likelihood(fit)
     solution, problem = stacked(fit, fit.solution), fit.problems.member(0).groups[0]
     smooth = _is_smooth(problem, solution.free[0])
     kinds = np.eye(2)[[smooth, problem.form.rowwise]]
