@@ -14,6 +14,10 @@ from jaxest._jaxpr.jaxprs import CALLS, reads
 
 # These cost nothing where they are used, and memory anywhere else.
 _FREE = {"broadcast_in_dim", "iota", "reshape", "squeeze"}
+_PLAIN = {  # beside elementwise operations, those that are known by their inputs and parameters
+    "concatenate", "dot_general", "dynamic_slice", "gather", "iota", "pad", "reduce_max",
+    "reduce_sum", "split", "stack", "unstack",
+}  # fmt: skip
 
 
 def hoisted(closed: Any) -> Any:
@@ -84,6 +88,8 @@ class _Program:
             params = params | {"jaxpr": hoisted(params["jaxpr"])}
         elif name == "cond":
             params = params | {"branches": tuple(map(hoisted, params["branches"]))}
+        if not (is_elementwise(equation) or name in _PLAIN):
+            return self._add(equation, inputs, params)
         key = equation.primitive, *params.items(), *map(_identity, inputs)
         if key not in self.known:
             self.known[key] = self._add(equation, inputs, params)
