@@ -106,6 +106,8 @@ from jaxest.studies.estimators import Estimate, Estimator
 from jaxest.studies.result import Study
 from jaxest.studies.study import load_study, study
 
+__version__ = "0.2.0"
+
 __all__ = [
     "GEV",
     "HMM",
