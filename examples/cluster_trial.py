@@ -1,4 +1,9 @@
-"""The power of a cluster trial: 20 clinics of 15 patients, of which half get the treatment."""
+"""The power of a cluster trial.
+
+Twenty clinics enrol 15 patients each, and half of the clinics give the treatment. Each simulated
+trial is analysed by a logistic regression with a random intercept. The more the clinics differ,
+the less power the trial has.
+"""
 
 import numpy as np
 
@@ -19,3 +24,4 @@ study = jx.study(truths, design=design, replicates=200, key=0, nodes=9)
 
 table = study.to_frame().query("parameter == 'p[treated]'")
 print(table[["scenario", "bias", "coverage", "power", "power_mcse"]].to_string(index=False))
+jx.plot(study, measures=["power", "coverage"], parameters="p[treated]").savefig("cluster_trial.png")

@@ -1,4 +1,7 @@
-"""What share of melanoma patients does surgery cure? A mixture cure model.
+"""A cure model with covariates.
+
+What share of melanoma patients does surgery cure? Here the chance of a cure depends on the tumour's
+thickness and on whether it was ulcerated.
 
 Data: 205 Danish patients, from Andersen, Borgan, Gill and Keiding (1993), Statistical Models Based
 on Counting Processes, as `Melanoma` in the R package MASS. Deaths from other causes are censored.
@@ -51,7 +54,6 @@ shares = {
 print(jx.derive(fit, shares, constraint=jx.unit_interval), end="\n\n")
 profile = jx.profile(fit, shares)
 print(profile)
-jx.plot(profile).savefig("cure_rate_profile.png")
 
 figure, panel = plt.subplots(figsize=(6, 4), layout="constrained")
 years = np.linspace(0.01, 15, 100)
@@ -68,3 +70,4 @@ for label, colour, (_, group) in zip(
 panel.set(xlabel="years since surgery", ylabel="melanoma survival", xlim=(0, 15), ylim=(0, 1.02))
 panel.legend(loc="lower left", frameon=False)
 figure.savefig("cure_rate_survival.png")
+jx.plot(profile).savefig("cure_rate_profile.png")

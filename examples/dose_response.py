@@ -1,5 +1,6 @@
-"""Which dose of deguelin kills half the aphids? Maximum likelihood beside a posterior.
+"""Dose and response, by likelihood and by Bayes.
 
+Which dose of deguelin kills half the aphids?
 Mortality levels off near a third at low doses, so the model lets some aphids die whatever the dose.
 Six groups say little about that share, so the intervals of low effective doses are skewed.
 

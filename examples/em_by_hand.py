@@ -1,7 +1,13 @@
-"""Three classical uses of EM, each with its E-step and M-step written out."""
+"""EM with your own steps.
+
+Three classical uses of EM each have their E-step and M-step written out: censored waiting times,
+Poisson counts with a missing value, and a mixture of beta distributions. jaxest adds the standard
+errors, the restarts and the verdict.
+"""
 
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 from jax.scipy.stats import poisson
 
@@ -84,7 +90,17 @@ class BetaMixture(jx.Model):
 
 
 # At a = b = 2 the density is uniform: the parameters cannot be recovered, and optima are many.
-for a, b in [(3, 5), (2, 2)]:
+figure, panels = plt.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
+grid = np.linspace(0.001, 0.999, 200)
+for panel, (a, b) in zip(panels, [(3, 5), (2, 2)], strict=True):
     x = np.where(rng.random(1000) < 0.5, rng.beta(a, 1, 1000), rng.beta(1, b, 1000))
     print(f"True pi = 0.5, a = {a}, b = {b}:")
-    print(jx.em(BetaMixture(pi=0.4, a=2.5, b=3.5), x, restarts=20).summary(), end="\n\n")
+    fit = jx.em(BetaMixture(pi=0.4, a=2.5, b=3.5), x, restarts=20)
+    print(fit.summary(), end="\n\n")
+    panel.hist(x, bins=20, density=True, color="0.85")
+    panel.plot(grid, np.exp(fit.model.log_prob(grid)), label="fit")
+    panel.plot(grid, np.exp(fit.model.parts(grid)).T, "--", label=["Beta(a, 1)", "Beta(1, b)"])
+    panel.set(title=f"True a = {a}, b = {b}", xlabel="x")
+panels[0].set_ylabel("density")
+panels[0].legend(frameon=False)
+figure.savefig("em_by_hand.png")

@@ -1,6 +1,7 @@
-"""The estimate of a function of the parameters is that function of their estimates.
+"""Functions of the parameters.
 
-This holds for any function: a vector of them, or one that is not one-to-one.
+The maximum likelihood estimate of a function of the parameters is that function of their
+estimates. This holds for a vector of functions, and for one that is not one-to-one.
 """
 
 import jax
@@ -34,3 +35,5 @@ print(derived.summary())
 np.testing.assert_allclose(derived.value["sd"], x.std(), 1e-6)
 np.testing.assert_allclose(derived.value["mean squared"], x.mean() ** 2, 1e-6)
 np.testing.assert_allclose(derived.se["sd"], x.std() / np.sqrt(2 * len(x)), 1e-5)
+
+jx.plot(derived).savefig("invariance.png")

@@ -1,4 +1,8 @@
-"""The normal MLE and its second-order conditions, beside their closed forms."""
+"""The normal maximum and its checks.
+
+The estimates and the second-order conditions agree with their closed forms. The picture sets the
+joint likelihood region beside Wald's, which rests only on the curvature at the maximum.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -23,3 +27,5 @@ print(f"\nIn closed form: mean {x.mean():.6g}, variance {v:.6g}.\n")
 print(fit.checks.summary())
 print(f"\nIn closed form: second derivatives {-n / v:.6g} and {-n / (2 * v**2):.6g},", end=" ")
 print(f"determinant {n**2 / (2 * v**3):.6g}.")
+
+jx.plot(jx.contour(fit, "mean", "variance")).savefig("normal_mle.png")

@@ -1,4 +1,8 @@
-"""A normal mean with a normal prior: the conjugate update, and quadrature on a model of our own."""
+"""A normal mean with a normal prior.
+
+The built-in family gets the conjugate update, and a model of our own gets quadrature. Both agree
+with the textbook's formula.
+"""
 
 import jax
 import numpy as np
@@ -28,3 +32,5 @@ for posterior in (exact, general):
     found = posterior.mean["loc"], posterior.sd["loc"] ** 2
     print(f"{posterior.method:<12}mean {found[0]:.8f}, variance {found[1]:.8f}")
     np.testing.assert_allclose(found, [mean, variance], 1e-6)
+
+jx.plot(exact).savefig("normal_normal.png")

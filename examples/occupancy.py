@@ -1,5 +1,6 @@
-"""Do harvest mice use more plots where kangaroo rats are fenced out? Occupancy by automatic EM.
+"""Occupancy by automatic EM.
 
+Do harvest mice use more plots where kangaroo rats are fenced out?
 A plot with no catch may still hold mice, and a plot with many mice gives a catch more often. The
 Royle-Nichols model allows for both through the unseen number of mice on each plot.
 

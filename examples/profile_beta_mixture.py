@@ -1,7 +1,8 @@
-"""A profile interval that a standard error would get badly wrong.
+"""When a standard error misleads.
 
 A mixture of Beta(a, 1) and Beta(1, b) is uniform at weight 1/2 and a = b = 2, and also at
 a = b = 1 with any weight. Uniform data therefore say nothing of the weight.
+The Wald interval hides that, and the profile interval shows it.
 """
 
 import warnings
@@ -33,3 +34,5 @@ print(profile.summary())
 
 assert fit.loglik < 1.92
 assert profile.conf_int().tolist() == [0, 1]
+
+jx.plot(profile, points=11).savefig("profile_beta_mixture.png")

@@ -1,7 +1,12 @@
-"""Profile and induced likelihoods of a normal sample, against their closed forms."""
+"""Profile and induced likelihoods.
+
+For a normal sample, the profiles of the variance and of the squared mean have closed forms, and
+jaxest's agree with them.
+"""
 
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 
 import jaxest as jx
@@ -32,3 +37,8 @@ at_mean = lambda mean: -n / 2 * (np.log(2 * np.pi * (v + (mean - x.mean()) ** 2)
 likelier = np.maximum(at_mean(np.sqrt(eta)), at_mean(-np.sqrt(eta)))
 np.testing.assert_allclose(squared.loglik_at(eta)["mean squared"], likelier)
 np.testing.assert_allclose(squared.loglik_at(x.mean() ** 2)["mean squared"], fit.loglik)
+
+figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
+jx.plot(variance, ax=left)
+jx.plot(squared, ax=right)
+figure.savefig("profile_likelihood.png")

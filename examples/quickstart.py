@@ -1,6 +1,11 @@
-"""A censored survival model by MLE, a mixture by EM, and then 10,000 fits in one call."""
+"""Quickstart.
+
+This fits a censored survival model by maximum likelihood and a mixture by EM, and then makes
+10,000 fits in one call. It needs no extra packages, and draws its picture if matplotlib is there.
+"""
 
 import time
+from importlib.util import find_spec
 
 import jax
 import jax.numpy as jnp
@@ -46,3 +51,6 @@ began = time.perf_counter()
 fits = jx.mle(fit.model, trials, batched=True)
 print(fits.summary())
 print(f"That took {time.perf_counter() - began:.1f} s, nearly all of it to compile once.")
+
+if find_spec("matplotlib"):
+    jx.plot(fits).savefig("quickstart.png")

@@ -1,5 +1,6 @@
-"""The Bayes estimator of a binomial proportion against the MLE: risk and coverage.
+"""Risk curves of two estimators.
 
+A simulation study compares the Bayes estimator of a binomial proportion with maximum likelihood.
 With a Beta(a, b) prior and y successes in n trials, the posterior mean is (y + a) / (n + a + b).
 For a = b = sqrt(n) / 2 its risk is the same at every p.
 """
@@ -19,11 +20,11 @@ with warnings.catch_warnings():
     result = jx.study(
         [jx.Bernoulli(p) for p in np.linspace(0.05, 0.95, 7)],
         n=n,
-        replicates=4000,
+        replicates=1500,
         estimators={"mle": jx.mle, "bayes": jx.Estimator(jx.posterior, prior={"p": jx.Beta(a, b)})},
     )
 
-print(result.summary())
-print(result.compare("mle"))
+table = result.to_frame()[["truth", "estimator", "bias", "mse", "coverage_all", "boundary"]]
+print(table.round(4).to_string(index=False), result.compare("mle"), sep="\n\n")
 print(f"The exact risk of the Bayes estimator is {n / (4 * (n + np.sqrt(n)) ** 2):.4f}.")
-figure = jx.plot(result, measures=["mse", "coverage_all"])  # figure.savefig("risk.png") keeps it
+jx.plot(result, measures=["mse", "coverage_all"]).savefig("risk_curves.png")

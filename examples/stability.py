@@ -1,4 +1,7 @@
-"""A flat likelihood lets a tiny change in the data move the estimate a long way.
+"""An unstable estimate.
+
+A flat likelihood lets a tiny change in the data move the estimate a long way. Here both the number
+of trials of a binomial and its probability are unknown.
 
 The example follows Casella and Berger (2002, chapter 7).
 """
@@ -28,3 +31,5 @@ binomial, normal = jx.stability(fit), jx.stability(jx.mle(jx.Normal(), counts))
 print(binomial.summary(), normal.summary(), sep="\n\n")
 assert normal.stable
 assert not binomial.stable
+
+jx.plot(binomial).savefig("stability.png")

@@ -1,4 +1,7 @@
-"""From a public table to a paper: how many days of school do children miss?
+"""From a table to a paper.
+
+How many days of school do children miss? Two negative binomial regressions are fitted, compared
+and checked, and the script writes a LaTeX table and a figure.
 
 Data: Quine, in Aitkin (1978), JRSS A 141, 195-223, as `quine` in the R package MASS.
 """
@@ -23,7 +26,7 @@ print(comparison, jx.goodness_of_fit(best, key=0, replicates=99), sep="\n\n")
 
 table = jx.table(fits, stars=True)
 Path("absence.tex").write_text(table.to_latex(), encoding="utf-8")
-print(table.to_markdown())
+print(f"\n{table}")
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.8), layout="constrained")
 jx.plot(best, "fit", x="Age", by="Eth", ax=left)
