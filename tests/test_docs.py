@@ -9,6 +9,14 @@ import jaxest as jx
 
 PROSE = [*manual.ROOT.glob("*.md"), *manual.DOCS.rglob("*.md")]
 WITH_CODE = [page for page in manual.PAGES if manual.BLOCK.search(page.read_text())]
+LONG_RUNNING = ("tutorial.md", "dose_response.py")  # their quadrature takes longer than compiling
+
+
+@pytest.fixture
+def path(request):
+    if request.param.name in LONG_RUNNING:
+        request.getfixturevalue("long_running")
+    return request.param
 
 
 def assert_current(page):
@@ -16,7 +24,7 @@ def assert_current(page):
     assert not stale, "\n\n".join([*stale, "If that is right, run tools/manual.py."])
 
 
-@pytest.mark.parametrize("path", WITH_CODE, ids=lambda p: p.name)
+@pytest.mark.parametrize("path", WITH_CODE, ids=lambda p: p.name, indirect=True)
 def test_page(path):
     page, text = manual.manual_page(path), path.read_text()
     assert "jx." in page.text
@@ -24,10 +32,8 @@ def test_page(path):
         assert_current(page)
 
 
-@pytest.mark.parametrize("path", manual.EXAMPLES, ids=lambda p: p.name)
-def test_example(path, request):
-    if path.name == "dose_response.py":
-        request.getfixturevalue("long_running")
+@pytest.mark.parametrize("path", manual.EXAMPLES, ids=lambda p: p.name, indirect=True)
+def test_example(path):
     page = manual.gallery_page(path)
     assert manual.OUTPUT.search(page.text) and page.figures
     assert_current(page)
