@@ -105,3 +105,5 @@ def test_a_page_is_stale_until_it_is_written(tmp_path, monkeypatch):
         assert not page.stale()
     assert "```output\n0.125\n```\n\nProse." in path.read_text()
     assert path.read_text().count("![A line]") == 1
+    path.write_text(path.read_text().replace("1 / 8)", f"1 / 2)  {manual.VARIES}"))
+    assert not manual.manual_page(path).stale()

@@ -49,6 +49,7 @@ DPI, COLOURS = 120, 128  # a palette takes a third of the bytes of full colour
 NUMBER = re.compile(r"(-?\d+(?:\.\d*)?(?:e[-+]?\d+)?)")
 RELATIVE, ABSOLUTE = 1e-4, 1e-6  # what rounding on another processor may do to an estimate
 EFFORT = re.compile(r"\d[\d.,]*\s+(?=(?:s|iterations?)\b)")  # times and counts of steps vary more
+VARIES = "# varies between processors"  # marks a block that runs NUTS, which amplifies rounding
 
 # The page of the reference for each package. The first that matches holds a name.
 REFERENCE = {
@@ -93,7 +94,10 @@ class Page:
         old, new = OUTPUT.split(self.path.read_text(encoding="utf-8")), OUTPUT.split(self.text)
         if old[::2] != new[::2]:
             return [f"the text of {self.path.name} has changed"]
-        pairs = list(zip(old[1::2], new[1::2], strict=True))
+        pairs = [
+            (NUMBER.sub("0", was), NUMBER.sub("0", now)) if VARIES in code else (was, now)
+            for code, was, now in zip(old[:-1:2], old[1::2], new[1::2], strict=True)
+        ]
         for path, figure in self.figures.items():
             with Image.open(path) as picture:
                 pairs.append((picture.info["Description"], describe(figure)))
