@@ -23,6 +23,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 from PIL import Image, PngImagePlugin
 
@@ -155,6 +156,7 @@ def run(blocks: list[str]) -> list[tuple[str, list[Figure]]]:
         tempfile.TemporaryDirectory() as folder,
         contextlib.chdir(folder),
         contextlib.redirect_stdout(io.StringIO()) as printed,
+        pd.option_context("display.width", 120, "display.max_columns", 20),  # not the terminal's
         warnings.catch_warnings(action="ignore", category=jx.EstimationWarning),
     ):
         script = Path(folder, "page.py")

@@ -110,7 +110,8 @@ def count_missing(problem: Problem) -> list[str]:
     """A sentence for each column that has missing values."""
     counts = [int(is_missing(column).sum()) for column in _live_columns(problem)]
     pairs = zip(_names(problem), counts, strict=True)
-    return [f"There are {count:,} missing values in {name}." for name, count in pairs if count]
+    told = lambda count: "is 1 missing value" if count == 1 else f"are {count:,} missing values"
+    return [f"There {told(count)} in {name}." for name, count in pairs if count]
 
 
 def _admitted(problem: Problem, values: Array) -> Array:
