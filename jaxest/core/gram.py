@@ -68,7 +68,9 @@ def expand_loglik(
     # differentiated along the basis itself.
     lossy = jnp.isfinite(value) & ~_keeps_digits(gram, steps, curvature)
     curvature = when(lossy, whitened, curvature, (coefficients, steps))
-    linear = expand(lambda free: (slopes * flat(free)).sum(), point, basis, mode)
+    # A coefficient may be NaN in a branch that no row takes.
+    tangent = lambda free: jnp.where(slopes == 0, 0, slopes * flat(free)).sum()
+    linear = expand(tangent, point, basis, mode)
     return Local(value, linear.gradient, linear.curvature + (curvature + curvature.T) / 2)
 
 

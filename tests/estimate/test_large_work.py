@@ -25,6 +25,7 @@ DENSITIES = [
     lambda m, r: jnp.where(m.a > m.b, m.a, m.b**2) * r["t"] ** m.a + (m.beta[0] * r["x"]).max(),
     lambda m, r: jnp.sqrt(jnp.floor(m.a / 99) * r["t"]) - (r["t"] * m.a - m.b) ** 4,
     lambda m, r: jnp.where(r["t"] > 1, jnp.sqrt((r["t"] - 1) * m.a), -m.b * r["t"]),
+    lambda m, r: jnp.where(m.a > 0, m.b * r["t"] ** m.a, jnp.sqrt(-m.a) * r["t"]),
 ]
 
 
