@@ -203,6 +203,7 @@ WORKLOADS = {
     "w1_long": lambda: w1(300, 7_000),
     "one_fit": one_fit,
     "w2": w2,
+    "w2_smaller": lambda: w2(430_000, 36),
     "p50": lambda: w2(20_000, 50),
     "p1000": lambda: w2(20_000, 1000),
     "w4": lambda: beta_mixtures(1000, 3, 5),

@@ -5,6 +5,8 @@ jaxest's time includes the standard errors and the verdict, and SciPy's does not
 
 import functools
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from harness import Contender, Workload
 from scipy import stats
@@ -42,6 +44,7 @@ CASES = {
     "negbin": (jx.NegativeBinomial, stats.nbinom(2, 0.2), _negative_binomial),
 }  # fmt: skip
 SLOW_PEERS = "t", "gev", "negbin"
+HUGE = "gamma", "own_gamma", "beta"
 NOTES = {"normal": "closed form", "gamma": "SciPy needs two sums", "beta": "SciPy needs two sums"}
 
 
@@ -69,7 +72,18 @@ def _workload(name, rows, sets=None):
     return Workload(title, {"jaxest": ours, tool: theirs}, rtol=5e-3)
 
 
+class OwnGamma(jx.Model):
+    shape: jax.Array = jx.param(jx.positive)
+    rate: jax.Array = jx.param(jx.positive)
+
+    def log_prob(self, x):
+        constant = self.shape * jnp.log(self.rate) - jax.scipy.special.gammaln(self.shape)
+        return constant + (self.shape - 1) * jnp.log(x) - self.rate * x
+
+
+CASES["own_gamma"] = OwnGamma, *CASES["gamma"][1:]
 WORKLOADS = {
+    **{f"{name}_huge": functools.partial(_workload, name, 10**7) for name in HUGE},
     **{f"{name}_small": functools.partial(_workload, name, 200) for name in CASES},
     **{f"{name}_large": functools.partial(_workload, name, 1_000_000) for name in CASES},
     **{f"{name}_batch": functools.partial(_workload, name, 200, 2000) for name in CASES},
