@@ -10,8 +10,9 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxest._runtime.kernels import Kernel, compiling_quickly
+from jaxest._runtime.kernels import Kernel
 from jaxest._runtime.lanes import progress_bar, run_items
+from jaxest._runtime.settings import compiling_quickly
 from jaxest._runtime.tracing import namespace, tracing
 
 PASSES = 16  # in a typical fit

@@ -20,7 +20,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jaxest._runtime.fingerprint import Fingerprint, fingerprint
-from jaxest._runtime.settings import standard
+from jaxest._runtime.settings import compiling_quickly, standard
 from jaxest._runtime.tracing import is_array
 
 _PLAIN = (type(None), str, bytes, numbers.Number, np.dtype, enum.Enum, jax.ShapeDtypeStruct)
@@ -60,7 +60,8 @@ def trace(fn: Callable[..., Any], *args: Any, numbers: bool = True) -> Trace:
         closed, shapes = jax.make_jaxpr(whole, return_shape=True)(arrays)
         return Trace(closed, shapes, fingerprint(closed, numbers))
 
-    with standard():
+    # A prior may hold a likelihood, whose rewriting must not follow the kernel that checks it.
+    with standard(), compiling_quickly(False):
         found = once()
         if not found.fingerprint.nested:
             return found

@@ -1,10 +1,8 @@
 """Compile a kernel, and call it once."""
 
-import contextlib
-import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -18,7 +16,7 @@ from jaxest._jaxpr.hoisting import hoisted
 from jaxest._runtime.code import afresh, check_code, fingerprint_of
 from jaxest._runtime.devices import on_accelerator
 from jaxest._runtime.mesh import on_host
-from jaxest._runtime.settings import current_settings, standard
+from jaxest._runtime.settings import current_settings, is_quick, standard
 from jaxest._runtime.tracing import is_array, is_double, tracing
 
 Kernel = Callable[..., Any]
@@ -31,26 +29,10 @@ _COMPILER_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
 }
 _QUICK_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 0}
-_quickly = contextvars.ContextVar("quickly", default=False)
 _compilers = ThreadPoolExecutor(4)
 
 _PARCEL_SIZE = 256
 _MOST_KERNELS = 128  # each holds some hundred memory maps, and Linux allows a process 65,530
-
-
-@contextlib.contextmanager
-def compiling_quickly(wanted: bool) -> Iterator[None]:
-    """Skip the optimisation of machine code, for kernels that will run only briefly."""
-    token = _quickly.set(wanted)
-    try:
-        yield
-    finally:
-        _quickly.reset(token)
-
-
-def is_quick() -> bool:
-    """Whether the kernel being traced will be compiled without optimisation."""
-    return _quickly.get()
 
 
 def checked(kernel: Kernel) -> Kernel:
@@ -80,7 +62,7 @@ def _compiling(kernel: Kernel, args: tuple[Any, ...]) -> Future[Kernel]:
     leaves, structure = jax.tree.flatten(args)
     kinds = tuple(map(_kind, leaves))
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return _compile(kernel, structure, kinds, _quickly.get(), (current_settings(), device))
+    return _compile(kernel, structure, kinds, is_quick(), (current_settings(), device))
 
 
 def _kind(x: Any) -> tuple:

@@ -20,9 +20,9 @@ from jaxest._runtime.devices import (
     uploaded,
     workers,
 )
-from jaxest._runtime.kernels import Kernel, call, checked, compiled, is_quick
+from jaxest._runtime.kernels import Kernel, call, checked, compiled
 from jaxest._runtime.mesh import is_spread
-from jaxest._runtime.settings import current_settings, standard, using
+from jaxest._runtime.settings import current_settings, is_quick, standard, using
 from jaxest._runtime.tracing import aligned_empty, tracing
 
 _MAX_CHUNK = 1024

@@ -1,6 +1,7 @@
-"""JAX's thread-local settings: those that work must follow, and those that it must not."""
+"""The settings under which kernels are traced: those that work must follow, and those that it must not."""
 
 import contextlib
+import contextvars
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +24,8 @@ _STANDARD = {
     "debug_infs": False,
     "disable_jit": False,
 }
+
+_quickly = contextvars.ContextVar("quickly", default=False)
 
 Settings = tuple[tuple[str, Any], ...]
 
@@ -54,3 +57,18 @@ def standard() -> Iterator[None]:
         jax.set_mesh(None) if meshed else contextlib.nullcontext(),
     ):
         yield
+
+
+@contextlib.contextmanager
+def compiling_quickly(wanted: bool) -> Iterator[None]:
+    """Skip the optimisation of machine code, for kernels that will run only briefly."""
+    token = _quickly.set(wanted)
+    try:
+        yield
+    finally:
+        _quickly.reset(token)
+
+
+def is_quick() -> bool:
+    """Whether the kernel being traced will be compiled without optimisation."""
+    return _quickly.get()

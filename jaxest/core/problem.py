@@ -15,8 +15,8 @@ from jaxest._jaxpr.vector_math import vectorised
 from jaxest._runtime.code import HoldsCode, check_code
 from jaxest._runtime.devices import on_accelerator
 from jaxest._runtime.fingerprint import Fingerprint
-from jaxest._runtime.kernels import is_quick
 from jaxest._runtime.lanes import Load
+from jaxest._runtime.settings import is_quick
 from jaxest.core.effects.coordinates import centred
 from jaxest.core.form import Form, is_missing
 from jaxest.core.hooks import log_density

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest._runtime.kernels import Kernel, foresee, is_quick
+from jaxest._runtime.kernels import Kernel, foresee
+from jaxest._runtime.settings import is_quick
 from jaxest._runtime.tracing import namespace
 from jaxest.core.gram import expand_loglik
 from jaxest.core.problem import Problem, Stride

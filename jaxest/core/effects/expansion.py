@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxest._jaxpr.jaxprs import used_inputs
-from jaxest._runtime.kernels import is_quick
+from jaxest._runtime.settings import is_quick
 from jaxest.core.effects.integral import log_volumes, quadrature
 from jaxest.core.effects.joint import Joint
 from jaxest.core.effects.mode import Mode, mode_of

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxest._jaxpr.vector_math import vectorised
-from jaxest._runtime.kernels import is_quick
+from jaxest._runtime.settings import is_quick
 from jaxest.core.effects.fields import effects_of
 from jaxest.core.effects.problem import Mixed
 from jaxest.core.effects.surrogate import expected_complete
