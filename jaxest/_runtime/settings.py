@@ -1,4 +1,4 @@
-"""The settings under which kernels are traced: those that work must follow, and those that it must not."""
+"""The settings that tracing a kernel must follow, and those that it must not."""
 
 import contextlib
 import contextvars
