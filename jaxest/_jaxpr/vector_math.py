@@ -33,6 +33,7 @@ _POWER_ERROR = 2.0**-50  # a bound on the relative error of an ordinary power
 _LGAMMA_OVERFLOWS = 2.556e305
 _ARTANH = [2 / k for k in range(1, 23, 2)]
 _SINC = [(-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(11)]
+_FLAT_ERF = 30.0  # beyond it the slope is zero, and an infinite square would make its own NaN
 _HALF_PI = (
     1.5707963109016418,
     1.5893254712295857e-08,
@@ -124,10 +125,16 @@ def _sine(x: Array) -> Array:
     return jnp.where(x < 0, _sine_of_turns(x), jnp.where(x < 1, x, 1))
 
 
+@with_slopes(lambda w: sound_log(w) - 0.5 / w)
+def _stirling(w: Array) -> Array:
+    """Stirling's formula. Differentiated as it stands, its curvature would underflow in part."""
+    return (w - 0.5) * jnp.log(w) - w + LOG_ROOT_TWO_PI
+
+
 @piecewise
 def lgamma(x: Array) -> Array:
     w = _shifted(x)
-    main = (w - 0.5) * sound_log(w) - w + LOG_ROOT_TWO_PI + gamma.stirling_error_beyond_one(1 / w)
+    main = _stirling(w) + gamma.stirling_error_beyond_one(1 / w)
     value = jnp.where(x < 0, -main, main) - sound_log(_sine(x))
     value -= jnp.where((x == 1) | (x == 2), lax.stop_gradient(value), 0)  # the slopes remain
     return jnp.where(jnp.abs(x) > _LGAMMA_OVERFLOWS, jnp.inf, value)
@@ -154,7 +161,7 @@ def erf(x: Array) -> Array:
     return jnp.where(jnp.abs(x) < 0.5, x * horner(_ERF, x * x), beyond)
 
 
-erf.defjvps(lambda dx, _, x: dx * (_ERF[0] * jnp.exp(-x * x)))
+erf.defjvps(lambda dx, _, x: dx * (_ERF[0] * jnp.exp(-(jnp.clip(x, -_FLAT_ERF, _FLAT_ERF) ** 2))))
 
 
 def _sine_at(x: Array, quarter_turns: int) -> Array:

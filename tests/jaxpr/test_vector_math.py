@@ -65,7 +65,7 @@ def test_zeros_are_exact():
 
 
 def test_log_gamma_and_two_derivatives():
-    x = np.concatenate([SIZES[np.abs(np.log10(SIZES)) < 70], RNG.uniform(-30, 0, 1000), [1, 2]])
+    x = np.concatenate([SIZES[SIZES > 1e-70], RNG.uniform(-30, 0, 1000), [1, 2]])
     fn = vector_math.lgamma
     for order, expected in enumerate(
         [scipy.special.gammaln(x), scipy.special.psi(x), scipy.special.polygamma(1, x)]
