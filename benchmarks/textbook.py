@@ -82,9 +82,9 @@ class LogLogistic(jx.Model):
     scale: jax.Array = jx.param(jx.positive)
 
     def log_prob(self, row):
-        odds = (row["time"] / self.scale) ** self.shape
-        hazard = self.shape * odds / (row["time"] * (1 + odds))
-        return row["event"] * jnp.log(hazard) - jnp.log1p(odds)
+        z = self.shape * (jnp.log(row["time"]) - jnp.log(self.scale))
+        log_density = jnp.log(self.shape) + z - jnp.log(row["time"])
+        return row["event"] * log_density - (1 + row["event"]) * jnp.log1p(jnp.exp(z))
 
 
 def log_logistic(rng, size):
