@@ -17,7 +17,7 @@ import jax.extend.backend
 import pytest
 
 from jaxest._runtime import batch, devices, kernels, lanes
-from jaxest.estimate import driver
+from jaxest.estimate import driver, evaluate
 
 MOST_EXECUTABLES = 1200  # each holds some memory maps, of which Linux allows 65,530
 # These take minutes, so they go first and the workers end together.
@@ -48,7 +48,7 @@ def pytest_configure(config):
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if config.getoption("--optimised"):
-        batch._QUICK_WORK = 0
+        batch._QUICK_WORK = evaluate._LONG_PASS = 0
 
 
 def pytest_collection_modifyitems(config, items):

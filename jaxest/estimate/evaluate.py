@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxest._runtime.batch import Batch
 from jaxest._runtime.kernels import Kernel, foresee
 from jaxest._runtime.settings import is_quick
 from jaxest._runtime.tracing import namespace
@@ -21,13 +22,14 @@ from jaxest.optimize.derivatives import Local, slopes_along
 
 _POINTS = 64  # the host asks for values at up to so many points at a time, so one kernel serves
 _NOISE_POINTS = 6
+_LONG_PASS = 1 << 22  # numbers computed for one dataset
 
 
 def foresee_fit(problem: Problem, values: bool) -> None:
     """Have the kernels of a small fit compile together; with `values`, that of a search too."""
     size, dtype = problem.layout.free_size, jax.dtypes.canonicalize_dtype(float)
     point, basis = np.zeros(size, dtype), np.eye(size, dtype=dtype)
-    foresee(_expand, problem, (point, basis, None), None)
+    foresee(_expander(Hosted(None, Batch.of(problem))), problem, (point, basis, None), None)
     foresee(_natural, problem, (point, basis), None)
     if values:
         foresee(_objectives, problem, np.zeros((_POINTS, size), dtype), np.int64(0))
@@ -35,7 +37,7 @@ def foresee_fit(problem: Problem, values: bool) -> None:
 
 def expansion(problem: Problems, sampled: Any, point: Any, basis: Any) -> Local:
     """The objective's quadratic model. Unless `sampled` is None, from every so many blocks."""
-    return _one_pass(_expand, problem, sampled, point, basis)
+    return _one_pass(_expander(problem), problem, sampled, point, basis)
 
 
 def gradient(problem: Problems, point: Any) -> Any:
@@ -62,11 +64,21 @@ def _on_part(kernel: Kernel) -> Kernel:
     return lambda problem, stride, given: kernel(problem, (*given, stride), None)
 
 
+def _expander(problem: Problems) -> Kernel:
+    """Differentiating in the predictors takes longer to compile, which only long work repays."""
+    brief = isinstance(problem, Hosted) and problem.batch.groups[0].pass_cost < _LONG_PASS
+    return _expand if brief or is_quick() else _expand_in_predictors
+
+
 def _expand(problem: Problem, each: tuple[Array, Array, Stride | None], _: None) -> Local:
     point, basis, stride = each
-    if is_quick() or (loglik := expand_loglik(problem, point, basis, stride)) is None:
-        return problem.expand(point, basis, stride=stride)
-    return problem.penalised(loglik, point, basis)
+    return problem.expand(point, basis, stride=stride)
+
+
+def _expand_in_predictors(problem: Problem, each: tuple[Array, Array, Any], _: None) -> Local:
+    if (loglik := expand_loglik(problem, *each)) is None:
+        return _expand(problem, each, None)
+    return problem.penalised(loglik, *each[:2])
 
 
 def _gradient(problem: Problem, each: tuple[Array, Stride | None], _: None) -> Array:

@@ -14,7 +14,7 @@ from jaxest._runtime.kernels import call
 from jaxest.core.data.intake import take_in
 from jaxest.core.data.sampling import tabulated
 from jaxest.core.gram import expand_loglik
-from jaxest.estimate import pilot
+from jaxest.estimate import evaluate, pilot
 
 # Each has a, b and a vector. The last are NaN, or have no slope, in a part that does not count.
 DENSITIES = [
@@ -32,6 +32,7 @@ DENSITIES = [
 @pytest.fixture
 def large(monkeypatch):
     monkeypatch.setattr(batch, "_QUICK_WORK", 0)
+    monkeypatch.setattr(evaluate, "_LONG_PASS", 0)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,7 @@ def test_offsets_and_scales_keep_their_digits(offset, scale, large):
 
 
 @pytest.mark.parametrize("rare", [False, True])
-def test_many_rows_and_columns(rare, monkeypatch):
+def test_many_rows_and_columns(rare, monkeypatch, large):
     """A column that the pilot's rows hardly show must not spoil the steps with its curvature."""
     monkeypatch.setattr("jaxest.core.problem._BLOCK_WORK", 1 << 12)
     rng = np.random.default_rng(0)
