@@ -74,17 +74,18 @@ def _inverse_power(n: int) -> Function:
     return _with_terms(lambda x: lax.integer_pow(x, n), slope)
 
 
-_divide = _with_terms(
-    lax.div,
-    lambda da, _, a, b: da * _reciprocal(b, a),
-    lambda db, quotient, a, b: -(db * _reciprocal(b, a)) * quotient,
-)
+def _quotient(inverse: Function) -> Function:
+    """a / b, whose tangents are multiplied by `inverse(a, b)`."""
+    return _with_terms(
+        lax.div,
+        lambda da, _, a, b: da * inverse(a, b),
+        lambda db, quotient, a, b: -(db * inverse(a, b)) * quotient,
+    )
+
+
+_divide = _quotient(lambda a, b: _reciprocal(b, a))
 # Where all rows share the divisor, its reciprocal is formed once.
-divide_by_shared = _with_terms(
-    lax.div,
-    lambda da, _, a, b: da * _reciprocal(b, b),
-    lambda db, quotient, a, b: -(db * _reciprocal(b, b)) * quotient,
-)
+divide_by_shared = _quotient(lambda _, b: _reciprocal(b, b))
 sound_log = _as_log(lax.log)
 _power = as_power(lax.pow, sound_log)
 _SOUND = {"div": _divide, "log": sound_log, "log1p": _as_log(lax.log1p, 1)}

@@ -170,9 +170,8 @@ def _sine_at(x: Array, quarter_turns: int) -> Array:
     high, rest = _shortened(turns, _HALF_BITS), x
     for piece in _HALF_PI:
         rest = (rest - high * piece) - (turns - high) * piece
-    rest = jnp.where(
-        turns == 0, x, jnp.clip(rest, -1, 1)
-    )  # where the spacing of floats exceeds a turn
+    # Zero keeps its sign. The clip acts only where the spacing of floats exceeds a turn.
+    rest = jnp.where(turns == 0, x, jnp.clip(rest, -1, 1))
     quadrant = turns - 4 * jnp.floor(turns / 4) + quarter_turns
     square, odd = rest * rest, (quadrant == 1) | (quadrant == 3)
     value = jnp.where(odd, horner(_COSINE, square), rest * horner(_SINE, square))

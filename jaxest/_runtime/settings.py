@@ -62,11 +62,8 @@ def standard() -> Iterator[None]:
 @contextlib.contextmanager
 def compiling_quickly(wanted: bool) -> Iterator[None]:
     """Skip the optimisation of machine code, for kernels that will run only briefly."""
-    token = _quickly.set(wanted)
-    try:
+    with _quickly.set(wanted):
         yield
-    finally:
-        _quickly.reset(token)
 
 
 def is_quick() -> bool:

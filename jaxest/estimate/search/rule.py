@@ -64,11 +64,8 @@ _shared: contextvars.ContextVar[Rule | None] = contextvars.ContextVar("rule", de
 @contextlib.contextmanager
 def following(rule: Rule) -> Iterator[None]:
     """Make every fit in this context follow `rule`."""
-    token = _shared.set(rule)
-    try:
+    with _shared.set(rule):
         yield
-    finally:
-        _shared.reset(token)
 
 
 def current_rule() -> Rule:
